@@ -1,0 +1,27 @@
+"""The vector language, and all that turns it into machine code. The only importer of llvmlite."""
+
+from lanewise.compiler.control import each, forever, loop, when
+from lanewise.compiler.kernel import Kernel
+from lanewise.compiler.memory import CACHE_LINE, Array, Pointer, Variable, scratch, table
+from lanewise.compiler.targets import Target
+from lanewise.compiler.types import F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, Type
+from lanewise.compiler.values import (
+    Index,
+    Value,
+    add_neighbours,
+    coerce,
+    concatenate,
+    constant,
+    deinterleave,
+    interleave,
+    maximum,
+    minimum,
+    select,
+)
+
+__all__ = [
+    "CACHE_LINE", "F16", "F32", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64",
+    "Array", "Index", "Kernel", "Pointer", "Target", "Type", "Value", "Variable",
+    "add_neighbours", "coerce", "concatenate", "constant", "deinterleave", "each", "forever", "interleave", "loop",
+    "maximum", "minimum", "scratch", "select", "table", "when",
+]  # fmt: skip

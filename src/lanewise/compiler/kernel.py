@@ -1,0 +1,66 @@
+"""`@Kernel`: a Python function in the vector language, compiled on first use.
+
+Every kernel has one native signature, `void (int64 *arguments, int64 begin, int64 end)`, and does the work items
+from `begin` up to `end`. That is what lets the pool share out any kernel, and one kernel call another.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable
+
+from lanewise.compiler import cache, llvm
+from lanewise.compiler.emitter import tracing
+from lanewise.compiler.memory import Pointer, scratch
+from lanewise.compiler.targets import Target
+from lanewise.compiler.types import I64
+from lanewise.compiler.values import Index, Value, coerce
+
+
+class Kernel:
+    """Positional parameters are fixed when compiling: the target first, then anything with a stable `repr`.
+
+    Keyword-only parameters arrive at run time. `begin` and `end` are the work items; the others, each a `Pointer` or
+    an int64 `Value`, are read from `arguments` in the order in which they are declared. A last one named `rest` points
+    at whatever follows them.
+    """
+
+    def __init__(self, body: Callable[..., None]) -> None:
+        self.body, self.name = body, body.__name__
+        self._addresses: dict[tuple[Hashable, ...], int] = {}
+        parameters = inspect.signature(body).parameters.values()
+        self._run_time = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self._arguments = [name for name in self._run_time if name not in ("begin", "end")]
+
+    def trace(self, target: Target, *options: Hashable) -> str:
+        with tracing() as emitter:
+            values: dict[str, Value | Pointer] = {
+                name: Value(I64, f"%{name}") for name in ("begin", "end") if name in self._run_time
+            }
+            for position, name in enumerate(self._arguments):
+                word = Pointer("%arguments") + 8 * position
+                if name == "rest":
+                    values[name] = word
+                else:
+                    values[name] = word.load_pointer() if self._run_time[name] is Pointer else word.load(I64)
+            self.body(target, *options, **values)
+            return emitter.module()
+
+    def object_file(self, target: Target, *options: Hashable) -> bytes:
+        description = repr((self.body.__module__, self.body.__qualname__, target, target.machine, options))
+        return cache.cached(description, lambda: llvm.compile_object(self.trace(target, *options), target.machine))
+
+    def address(self, target: Target, *options: Hashable) -> int:
+        key = (target, *options)
+        if key not in self._addresses:
+            with llvm.lock:
+                if key not in self._addresses:
+                    target.require_usable()
+                    self._addresses[key] = llvm.load_object(self.object_file(target, *options), target.machine)
+        return self._addresses[key]
+
+    def call(self, address: Pointer, begin: Index, end: Index, **arguments: Index | Pointer) -> None:
+        """From inside another kernel, calls the compiled form of this one that is at `address`."""
+        assert list(arguments) == self._arguments, f"{self.name} takes {self._arguments}"
+        words = scratch(8 * len(arguments))
+        for position, argument in enumerate(arguments.values()):
+            (words + 8 * position).store(argument if isinstance(argument, Pointer) else coerce(I64, argument))
+        address.call(words, coerce(I64, begin), coerce(I64, end))

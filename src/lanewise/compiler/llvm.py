@@ -1,0 +1,63 @@
+"""LLVM itself: turns IR into an object file, and loads object files into this process."""
+
+import ctypes
+import sys
+import threading
+from functools import cache
+from typing import Any, NamedTuple
+
+from lanewise.compiler.emitter import ENTRY_POINT
+
+lock = threading.RLock()  # LLVM's global context is not thread-safe
+
+
+class Machine(NamedTuple):
+    """A generic CPU plus explicit features: a CPU's name would bring in instructions that nobody checked for."""
+
+    triple: str
+    features: tuple[str, ...]
+
+
+@cache
+def binding() -> Any:
+    """Imported on first use, because loading LLVM takes longer than the rest of `import lanewise`."""
+    import llvmlite.binding
+
+    llvmlite.binding.initialize_all_targets()
+    llvmlite.binding.initialize_all_asmprinters()
+    return llvmlite.binding
+
+
+def _target_machine(machine: Machine) -> Any:
+    return binding().Target.from_triple(machine.triple).create_target_machine(
+        cpu="generic",
+        features=",".join("+" + feature for feature in machine.features),
+        opt=2,
+        reloc="pic",
+        codemodel="jitdefault" if sys.platform == "win32" else "default",
+    )
+
+
+def compile_object(ir: str, machine: Machine) -> bytes:
+    with lock:
+        llvm, target_machine = binding(), _target_machine(machine)
+        module = llvm.parse_assembly(ir)
+        module.triple, module.data_layout = machine.triple, str(target_machine.target_data)
+        module.verify()
+        # Kernels are written as they should run, so all they need is their variables moved into registers.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(target_machine, llvm.create_pipeline_tuning_options()))
+        return bytes(target_machine.emit_object(module))
+
+
+def load_object(code: bytes, machine: Machine) -> int:
+    """Returns the kernel's address, which stays valid until the process ends."""
+    with lock:
+        llvm = binding()
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(machine))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        # Never freed: the pool's threads may still be running this code while the interpreter shuts down.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+        return int(engine.get_function_address(ENTRY_POINT))

@@ -1,0 +1,28 @@
+"""The instruction sets that kernels are compiled for, and the choice between them."""
+
+import os
+
+from lanewise.compiler.targets.avx2 import Avx2, Avx2Gather
+from lanewise.compiler.targets.avx512 import Avx512
+from lanewise.compiler.targets.portable import Target
+
+PORTABLE = Target()
+TARGETS = {target.name: target for target in (Avx512(), Avx2(), Avx2Gather(), PORTABLE)}  # the fastest first
+
+__all__ = ["PORTABLE", "TARGETS", "Target", "choose_target", "usable_targets"]
+
+
+def usable_targets() -> list[Target]:
+    return [target for target in TARGETS.values() if not target.missing_features]
+
+
+def choose_target(name: str | None = None) -> Target:
+    """The target of this name; without one, that of LANEWISE_TARGET and LANEWISE_GATHER, or else the fastest."""
+    if name is None:
+        name = os.environ.get("LANEWISE_TARGET") or usable_targets()[0].name
+        if name == "avx2" and os.environ.get("LANEWISE_GATHER") == "1":
+            name = "avx2-gather"
+    if name not in TARGETS:
+        raise ValueError(f"unknown target {name!r}: the targets are {', '.join(TARGETS)}")
+    TARGETS[name].require_usable()
+    return TARGETS[name]

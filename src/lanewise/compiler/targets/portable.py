@@ -1,0 +1,144 @@
+"""The operations that kernels ask of a target, each in a form that any CPU runs.
+
+This is the `portable` target, and the base of the others, which replace what they have better instructions for.
+Every vector has one 32-bit lane per weight row.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property, reduce
+from itertools import pairwise
+from operator import add
+
+from lanewise.compiler import cpu
+from lanewise.compiler.llvm import Machine
+from lanewise.compiler.memory import Pointer
+from lanewise.compiler.types import F32, F64, I8, I16, I32, I64, U8, U16, U32, Type
+from lanewise.compiler.values import Index, Value, add_neighbours, coerce, constant, intrinsic, select
+
+
+class Target:
+    name = "portable"
+    features: tuple[str, ...] = ()
+    lanes = 8  # rows in a panel
+    unrolled_tokens = 1  # up to here, each token count has a kernel of its own; above it they share one
+    register_table_size = 0  # the longest table of bytes that `look_up` is worth using for
+    gathers = False
+
+    def __repr__(self) -> str:
+        return f"{type(self).__module__}.{type(self).__qualname__}"
+
+    @cached_property
+    def machine(self) -> Machine:
+        return Machine(cpu.host_triple(), self.features)
+
+    @property
+    def is_x86(self) -> bool:
+        return self.machine.triple.startswith("x86_64")
+
+    @property
+    def missing_features(self) -> list[str]:
+        return [feature for feature in self.features if feature not in cpu.usable_features()]
+
+    def require_usable(self) -> None:
+        if self.missing_features:
+            raise ValueError(f"this CPU cannot run the target {self.name}: it lacks {', '.join(self.missing_features)}")
+
+    @property
+    def width(self) -> int:
+        """Bytes in a vector."""
+        return 4 * self.lanes
+
+    def vector(self, element: Type) -> Type:
+        return element[8 * self.width // element.bits]
+
+    def broadcast(self, source: Pointer, element: Type) -> Value:
+        """The 32 bits at `source` in every lane, cut into elements."""
+        return source.load(I32).splat(self.lanes).view(element)
+
+    # Bits
+
+    def bit_field(self, vector: Value, shift: Index, bits: int) -> Value:
+        """Bits `shift` to `shift + bits` of each element."""
+        # Few CPUs shift bytes, so shift whole lanes: the mask removes what crosses over.
+        count = shift.to(U32) if isinstance(shift, Value) else shift
+        return (vector.view(U32) >> count).view(vector.type) & (1 << bits) - 1
+
+    def mirror_masks(self, vector: Value, bit: int) -> Value:
+        """Bytes in which each nibble is 7 where its own `bit` was set, and otherwise 8."""
+        return 0x88 - ((vector.view(U32) >> bit).view(U8) & 0x11)
+
+    def translate(self, vector: Value, shift: int, mapping: Mapping[int, int]) -> Value:
+        """`mapping[nibble]` for the nibble at `shift` in each byte. The keys are consecutive."""
+        codes, keys = self.bit_field(vector, shift, 4), sorted(mapping)
+        rises = {key: mapping[key] - mapping[before] for before, key in pairwise(keys)}
+        ((slope, _),) = Counter(rises.values()).most_common(1)
+        result = (codes.view(U16) * slope).view(U8) + (mapping[keys[0]] - slope * keys[0]) % 256
+        assert 0 <= slope * keys[-1] < 256, "a product would carry into the next byte"
+        for key, rise in rises.items():
+            if rise != slope:
+                result += select(codes.view(I8) >= key, constant(codes.type, (rise - slope) % 256), 0)
+        return result
+
+    def look_up(self, tables: Sequence[Sequence[int]], low: Value, high: Sequence[Value]) -> list[Value]:
+        """Each table's byte at every index. `low` has an index's low byte, and `high` a mask for each further bit."""
+        raise NotImplementedError(f"{self.name} keeps no table in registers")
+
+    def gather(self, table: Pointer, indices: Value) -> Value:
+        """The table's 32-bit entry at each lane's index."""
+        raise NotImplementedError(f"{self.name} has no gather")
+
+    # Integer products
+
+    def multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
+        """Each pair's sum of products, as int16. The caller makes sure that it fits."""
+        left, right = unsigned.view(I16), signed.view(I16)
+        return (left & 0xFF) * (right << 8 >> 8) + (left.view(U16) >> 8).view(I16) * (right >> 8)
+
+    def multiply_words(self, total: Value, left: Value, right: Value) -> Value:
+        """`total` plus each lane's two products of int16."""
+        return total + add_neighbours(left.view(I16).to(I32) * right.view(I16).to(I32))
+
+    def scale_operand(self, pair: Value, which: int) -> Value:
+        """One of each lane's two int16, in the form in which `scaled_dot` takes its scale."""
+        return pair.view(I16).shuffle(i - i % 2 + which for i in range(2 * self.lanes)).view(I32)
+
+    def scaled_dot(self, total: Value, scale: Value, codes: Sequence[Value], top: int, values: Pointer) -> Value:
+        """`total + scale * sum(code * value)` in each lane, exactly.
+
+        `codes` are unsigned bytes, at most `top`. Each vector of them meets the next four `values`, which are int8 and
+        never -128.
+        """
+        chain = 32767 // (2 * top * 127)  # each vector adds at most 2 * top * 127 to an int16, either way
+        assert chain > 0, f"two products of {top} and 127 overflow an int16"
+        for first in range(0, len(codes), chain):
+            products = (
+                self.multiply_bytes(codes[i], self.broadcast(values + 4 * i, I8))
+                for i in range(first, min(first + chain, len(codes)))
+            )
+            total = self.multiply_words(total, reduce(add, products), scale)
+        return total
+
+    # Floats. LLVM would call the C library for these on a CPU that lacks them.
+
+    def widen_halves(self, halves: Value) -> Value:
+        """float32 from the bits of float16."""
+        bits = halves.to(U32).view(I32)
+        magnitude = bits & 0x7FFF
+        normal = (magnitude << 13) + (127 - 15 << 23)
+        normal = select(magnitude >= 0x7C00, normal | 0x7F800000, normal)
+        subnormal = (magnitude.to(F32) * 2.0**-24).view(I32)
+        return (select(magnitude < 0x400, subnormal, normal) | (bits ^ magnitude) << 16).view(F32)
+
+    def fma(self, left: Value, right: Value, addend: Value) -> Value:
+        """`left * right + addend` in float32, rounded once."""
+        if "fma" in self.features or not self.is_x86:
+            return intrinsic(f"fma.{addend.type.suffix}", addend.type, left, coerce(left.type, right), addend)
+        product, other = left.to(F64) * right.to(F64), addend.to(F64)  # exact: 48 bits
+        total = product + other
+        part = total - product
+        error = (product - (total - part)) + (other - part)  # Knuth's two-sum: exactly what the addition lost
+        # Rounding to odd keeps the fact that something was lost, so that narrowing does not round twice.
+        inexact = ((error < 0) | (error > 0)).to(I64)
+        rounded_away = ((total.view(I64) ^ error.view(I64)) >> 63) & inexact
+        return (total.view(I64) - rounded_away | inexact).view(F64).to(F32)

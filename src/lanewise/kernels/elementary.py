@@ -1,0 +1,27 @@
+"""Elementary functions from additions and multiplications alone, so that they give the same bits on every CPU."""
+
+from math import factorial, log
+
+from lanewise.compiler import F32, I32, Value, maximum, minimum
+
+ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer, ties to even, in a float32's low bits
+_LOG_2_HIGH = 355 / 512  # so short that its product with any exponent is exact
+
+
+def exp(x: Value) -> Value:
+    """Within 2 units in the last place. A NaN gives a number, so the caller must keep track of it."""
+    x = minimum(maximum(x, -104.0), 89.0)  # just past where float32 underflows and overflows
+    shifted = x * (1 / log(2)) + ROUNDER
+    whole = shifted - ROUNDER
+    rest = x - whole * _LOG_2_HIGH - whole * (log(2) - _LOG_2_HIGH)
+    series = rest * (1 / factorial(7))
+    for order in range(6, 0, -1):
+        series = (series + 1 / factorial(order)) * rest
+    # 2 to the power `whole` may itself be out of range, so apply it in halves.
+    exponent = shifted.view(I32) << 16 >> 16
+    half = exponent >> 1
+    return (series + 1.0) * (half + 127 << 23).view(F32) * (exponent - half + 127 << 23).view(F32)
+
+
+def silu(x: Value) -> Value:
+    return x / (exp(-x) + 1.0)

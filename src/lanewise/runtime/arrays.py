@@ -1,0 +1,24 @@
+"""NumPy arrays as the memory that kernels work on."""
+
+from ctypes import c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.compiler import CACHE_LINE
+
+_OBJECT_HEADER = object.__basicsize__
+_pointer_at = c_void_p.from_address
+
+
+def address(array: NDArray[Any]) -> int:
+    """`array.ctypes.data` at a tenth of the cost: NumPy's ABI puts that pointer right after the object's header."""
+    return _pointer_at(id(array) + _OBJECT_HEADER).value or 0
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """Uninitialised, and starting on a cache line."""
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    start = -address(memory) % CACHE_LINE
+    return memory[start : start + size]

@@ -1,0 +1,61 @@
+"""The worker threads. They run only native code, so they never hold the GIL.
+
+Threads and locks come from CPython's C API, which is the same on every OS and needs no interpreter state.
+"""
+
+import ctypes
+import os
+import threading
+from ctypes import c_int, c_long, c_void_p
+
+from lanewise.compiler.targets import PORTABLE
+from lanewise.runtime import scheduler
+from lanewise.runtime.arrays import address, aligned_bytes
+from lanewise.runtime.threads import MAX_THREADS
+
+_allocate_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire_lock = ctypes.PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_release_lock = ctypes.PYFUNCTYPE(None, c_void_p)(("PyThread_release_lock", ctypes.pythonapi))
+_start_thread = ctypes.PYFUNCTYPE(c_long, c_void_p, c_void_p)(("PyThread_start_new_thread", ctypes.pythonapi))
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._memory = aligned_bytes(scheduler.SEATS + MAX_THREADS * scheduler.SEAT_SIZE)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))  # the workers outlive the interpreter
+        self.address = address(self._memory)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the workers. A forked child has none of its parent's."""
+        self.size = 0
+        self._growing = threading.Lock()
+
+    def grow(self, size: int) -> int:
+        """Seats `size` threads, the caller included, or as many as the OS allows. Returns how many to use."""
+        with self._growing:
+            if self.size == 0:
+                self._memory[: scheduler.SEATS] = 0
+                self._set(scheduler.ACQUIRE, ctypes.cast(_acquire_lock, c_void_p).value)
+                self._set(scheduler.RELEASE, ctypes.cast(_release_lock, c_void_p).value)
+            while self.size < size and self._seat(self.size):
+                self.size += 1
+            return max(1, min(size, self.size))
+
+    def _seat(self, index: int) -> bool:
+        seat, lock = scheduler.SEATS + index * scheduler.SEAT_SIZE, _allocate_lock()
+        if not lock:
+            return False
+        _acquire_lock(lock, 1)  # a sleeper waits to take it a second time
+        fields = {scheduler.POOL: self.address, scheduler.INDEX: index, scheduler.LOCK: lock, scheduler.ASLEEP: 0}
+        for offset, value in fields.items():
+            self._set(seat + offset, value)
+        return index == 0 or _start_thread(scheduler.serve.address(PORTABLE), self.address + seat) != -1
+
+    def _set(self, offset: int, value: int | None) -> None:
+        c_void_p.from_address(self.address + offset).value = value
+
+
+POOL = Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=POOL.reset)

@@ -1,0 +1,115 @@
+"""The pool's native code: the caller's side, which runs a plan, and the workers' side.
+
+The caller posts a step as a *ticket*: one word, holding how many threads may join and how many items are left. Threads
+take bands of items from it by compare-and-swap, and read the step only once they hold a band. So a worker that wakes
+late finds nothing and touches nothing, and the caller never waits for one that has not started.
+"""
+
+from collections.abc import Callable
+
+from lanewise.compiler import (
+    I32,
+    I64,
+    Index,
+    Kernel,
+    Pointer,
+    Target,
+    Value,
+    Variable,
+    constant,
+    forever,
+    loop,
+    maximum,
+    minimum,
+    when,
+)
+from lanewise.compiler.system import ieee_float_mode, pause
+
+# Byte offsets in a step, in the pool, and in a thread's seat. The caller has seat 0.
+KERNEL, BEGIN, END, GRAIN, ARGUMENT_COUNT, ARGUMENTS = range(0, 48, 8)
+TICKET, STEP, LEAST_BAND, UNFINISHED, BUSY, ACQUIRE, RELEASE, SEATS = 0, 8, 16, 128, 256, 264, 272, 384
+POOL, INDEX, LOCK, ASLEEP, SEAT_SIZE = 0, 8, 16, 24, 128
+
+_THREADS_SHIFT = 48
+_ITEMS = (1 << _THREADS_SHIFT) - 1
+_SPINS = 8192  # about 0.2 ms
+_GRAINS_WORTH_A_WAKE = 12  # waking a thread costs the caller a system call, and it is slow to arrive
+
+
+def _seat(pool: Pointer, index: Index) -> Pointer:
+    return pool + (SEATS + index * SEAT_SIZE)
+
+
+def _wake(pool: Pointer, seat: Pointer) -> None:
+    with when((seat + ASLEEP).atomic_load().equals(1)), when((seat + ASLEEP).atomic_update("xchg", 0).equals(1)):
+        (pool + RELEASE).load_pointer().call((seat + LOCK).load_pointer())
+
+
+def _wait_until(target: Target, pool: Pointer, seat: Pointer, ready: Callable[[], Value]) -> None:
+    """Spins, then sleeps. Whoever makes `ready` true should call `_wake` afterwards."""
+    spins = Variable(constant(I64, 0))
+    with forever() as break_if:
+        break_if(ready())
+        pause(target)
+        spins.value += 1
+        with when(spins.value.equals(_SPINS)):
+            (seat + ASLEEP).atomic_update("xchg", 1)
+            with when(ready()):  # it came true just too early for the other thread to see this one asleep
+                _wake(pool, seat)
+            (pool + ACQUIRE).load_pointer().call((seat + LOCK).load_pointer(), constant(I32, 1))
+            spins.value = constant(I64, 0)
+
+
+def _has_work(ticket: Value, index: Index) -> Value:
+    return (ticket & _ITEMS).differs(0) & (ticket >> _THREADS_SHIFT > index)
+
+
+def _take_bands(pool: Pointer, index: Index) -> None:
+    """Bands shrink as the step nears its end, so that the threads finish together."""
+    with forever() as break_if:
+        ticket = (pool + TICKET).atomic_load()
+        break_if(~_has_work(ticket, index))
+        left, threads = ticket & _ITEMS, ticket >> _THREADS_SHIFT
+        band = minimum(left, maximum(left // (2 * threads), (pool + LEAST_BAND).atomic_load()))
+        with when((pool + TICKET).compare_and_swap(ticket, ticket - band)):
+            step = (pool + STEP).load_pointer()
+            first = (step + END).load(I64) - left
+            (step + KERNEL).load_pointer().call(step + ARGUMENTS, first, first + band)
+            with when((pool + UNFINISHED).atomic_update("sub", band).equals(band)):
+                _wake(pool, _seat(pool, 0))
+
+
+@Kernel
+def serve(target: Target, *, pool: Pointer, index: Value) -> None:
+    """A worker's whole life. Its arguments are the start of its seat."""
+    with ieee_float_mode(target), forever():
+        _wait_until(target, pool, _seat(pool, index), lambda: _has_work((pool + TICKET).atomic_load(), index))
+        _take_bands(pool, index)
+
+
+@Kernel
+def run_plan(target: Target, *, pool: Pointer, threads: Value, eager: Value, size: Value, rest: Pointer) -> None:
+    """Runs the steps in the `size` words at `rest`. With `eager`, even a short step wakes the workers."""
+    position = Variable(constant(I64, 0))
+    with ieee_float_mode(target), forever() as break_if:
+        break_if(position.value >= 8 * size)
+        step = rest + position.value
+        begin, end, grain, count = ((step + field).load(I64) for field in (BEGIN, END, GRAIN, ARGUMENT_COUNT))
+        position.value += ARGUMENTS + 8 * count
+        grains = (end - begin) // grain
+        team, shared = minimum(threads, grains), Variable(constant(I64, 0))
+        # While another caller has the pool, this one works alone.
+        with when(team > 1), when((pool + BUSY).compare_and_swap(0, 1)):
+            shared.value = constant(I64, 1)
+            (pool + STEP).store(step)
+            (pool + LEAST_BAND).store((grain + 3) // 4)
+            (pool + UNFINISHED).store(end - begin)
+            (pool + TICKET).atomic_update("xchg", team << _THREADS_SHIFT | end - begin)
+            with when(eager.differs(0) | (grains >= _GRAINS_WORTH_A_WAKE)):
+                for index in loop(1, team):
+                    _wake(pool, _seat(pool, index))
+            _take_bands(pool, 0)
+            _wait_until(target, pool, _seat(pool, 0), lambda: (pool + UNFINISHED).atomic_load().equals(0))
+            (pool + BUSY).atomic_update("xchg", 0)
+        with when(shared.value.equals(0) & (begin < end)):
+            (step + KERNEL).load_pointer().call(step + ARGUMENTS, begin, end)
