@@ -40,13 +40,27 @@ def loop(start: Index, stop: Index | None = None) -> Iterator[Value]:
     if stop is None:
         start, stop = 0, start
     counter = Variable(coerce(I64, start))
-    with forever() as break_if:
-        index = counter.value
-        yield index
-        counter.value = following = index + 1
-        break_if(following.equals(stop))
+    top, done = current().name(), current().name()
+    _jump(top, then_start=top)
+    index = counter.value
+    yield index
+    counter.value = following = index + 1
+    current().statement(f"br {following < stop}, label %{top}, label %{done}\n{done}:")
 
 
 def each(count: Index) -> Iterable[Index]:
     """Unrolled where the count is known while tracing, and a loop where it is not."""
     return loop(count) if isinstance(count, Value) else range(count)
+
+
+def in_batches(count: Index, size: int) -> Iterator[list[Index]]:
+    """`each`, up to `size` indices at a time. A count that is not known while tracing must be at least `size`."""
+    if not isinstance(count, Value):
+        batches = -(-count // size)
+        yield from (list(range(count * i // batches, count * (i + 1) // batches)) for i in range(batches))
+        return
+    for batch in loop(count // size):
+        yield [batch * size + i for i in range(size)]
+    if size > 1:
+        with when((count % size).differs(0)):
+            yield from ([index] for index in loop(count - count % size, count))

@@ -3,6 +3,8 @@
 import ctypes
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ class Machine(NamedTuple):
 
     triple: str
     features: tuple[str, ...]
+    tuning: tuple[str, ...] = ()  # preferences among those features' instructions
 
 
 @cache
@@ -31,11 +34,26 @@ def binding() -> Any:
 def _target_machine(machine: Machine) -> Any:
     return binding().Target.from_triple(machine.triple).create_target_machine(
         cpu="generic",
-        features=",".join("+" + feature for feature in machine.features),
+        features=",".join("+" + feature for feature in (*machine.features, *machine.tuning)),
         opt=2,
         reloc="pic",
         codemodel="jitdefault" if sys.platform == "win32" else "default",
     )
+
+
+@contextmanager
+def _source_order() -> Iterator[None]:
+    """LLVM's reordering spills registers in long kernels. The options are global, and Numba shares them."""
+
+    def switch(state: str) -> None:
+        for option in ("enable-misched", "x86-machine-combiner"):
+            binding().set_option("lanewise", f"-{option}={state}")
+
+    switch("false")
+    try:
+        yield
+    finally:
+        switch("true")
 
 
 def compile_object(ir: str, machine: Machine) -> bytes:
@@ -48,7 +66,8 @@ def compile_object(ir: str, machine: Machine) -> bytes:
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.run(module, llvm.create_pass_builder(target_machine, llvm.create_pipeline_tuning_options()))
-        return bytes(target_machine.emit_object(module))
+        with _source_order():
+            return bytes(target_machine.emit_object(module))
 
 
 def load_object(code: bytes, machine: Machine) -> int:

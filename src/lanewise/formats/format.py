@@ -8,7 +8,6 @@ and decoding are all derived from it.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import gcd
 
 import numpy as np
 from numpy.typing import NDArray
@@ -123,17 +122,3 @@ class Format:
     def sub_block(self) -> int:
         """Weights that share a scale."""
         return BLOCK // len(self.scales.bits)
-
-    # Dot instructions take unsigned bytes, so kernels work with `unsigned`, where value = step * unsigned + lowest.
-
-    @property
-    def lowest(self) -> int:
-        return min(self.weights.values.values())
-
-    @property
-    def step(self) -> int:
-        return gcd(*(value - self.lowest for value in self.weights.values.values()))
-
-    @cached_property
-    def unsigned(self) -> Mapping[int, int]:
-        return {code: (value - self.lowest) // self.step for code, value in self.weights.values.items()}

@@ -2,6 +2,7 @@
 
 from lanewise.compiler import F32, I32, Array, Kernel, Pointer, Target, Value, loop, maximum, minimum
 from lanewise.formats import BLOCK
+from lanewise.kernels.panels.encoding import from_zero
 from lanewise.kernels.panels.layout import GROUP, GROUPS_IN_STEP, STEPS, Layout
 from lanewise.kernels.panels.reader import Reader
 
@@ -22,7 +23,7 @@ def dequantize(
 ) -> None:
     """An item is a panel. Row `first_row + i` goes to `out[i]`, for i up to `rows`."""
     format, reader = layout.format, Reader(target, layout, body, halves, begin * blocks, end * blocks)
-    columns = Array(target.vector(F32), BLOCK)
+    columns, encoding = Array(target.vector(F32), BLOCK), from_zero(target, format)
     for index in loop(begin * blocks, end * blocks):
         reader.advance()
         scales, *mins = (
@@ -34,9 +35,9 @@ def dequantize(
                 column = (step * GROUPS_IN_STEP + group) * GROUP
                 sub_block = column // format.sub_block
                 scale, offsets = scales[sub_block], [array[sub_block] for array in mins]
-                for j, codes in enumerate(reader.weights(step, group)):
+                for j, codes in enumerate(reader.weights(step, group, encoding.unsigned)):
                     for k in range(4):
-                        value = target.bit_field(codes.view(I32), 8 * k, 8) * format.step + format.lowest
+                        value = target.bit_field(codes.view(I32), 8 * k, 8) * encoding.step + encoding.lowest
                         weight = value.to(F32) * scale
                         columns[column + (4 * k + j)] = weight - offsets[0] if offsets else weight
 

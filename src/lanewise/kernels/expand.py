@@ -3,8 +3,8 @@
 import numpy as np
 
 from lanewise.compiler import I64, U8, U16, Array, Kernel, Pointer, Target, Value, constant, loop, table
-from lanewise.formats import BLOCK, Codebook, Format
-from lanewise.kernels.panels.codebooks import nibble_pairs
+from lanewise.formats import BLOCK, Format
+from lanewise.kernels.panels.codebooks import Lookup, choose_lookup, nibble_pairs
 from lanewise.kernels.panels.layout import GROUP, GROUPS_IN_STEP, STEPS, Layout, find_layout
 from lanewise.kernels.panels.reader import Reader
 
@@ -30,8 +30,7 @@ def expand(target: Target, format: Format, *, begin: Value, end: Value, compact:
 
 @Kernel
 def contract(target: Target, format: Format, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer) -> None:
-    source, layout, codebook = find_layout(format, "expanded"), find_layout(format, "compact"), format.weights
-    assert isinstance(codebook, Codebook)
+    source, layout = find_layout(format, "expanded"), find_layout(format, "compact")
     reader = Reader(target, source, expanded, expanded, begin, end)
     levels = [Array(target.vector(U8), BLOCK // GROUP) for _ in range(2)]
     signs = [Array(target.vector(U16), STEPS) for _ in range(2)]
@@ -49,14 +48,16 @@ def contract(target: Target, format: Format, *, begin: Value, end: Value, compac
                 signs[plane][step] = minus[plane] & (1 << stream.bits.shape[2]) - 1
         for stream, words in zip(layout.signs, signs, strict=True):
             stream.write_all(target, block, [words[step] for step in range(STEPS)])
-        for stream, found in zip((layout.low_indices, layout.high_indices), _find(target, codebook, levels), strict=True):
+        indices = _find(choose_lookup(target, layout), levels)
+        for stream, found in zip((layout.low_indices, layout.high_indices), indices, strict=True):
             if stream:
                 stream.write_all(target, block, [found[vector] for vector in range(len(stream.bits))])
 
 
-def _find(target: Target, codebook: Codebook, levels: list[Array]) -> list[Array]:
+def _find(lookup: Lookup, levels: list[Array]) -> list[Array]:
     """The low and the high bytes of the indices of the entries that have these levels."""
-    pairs = nibble_pairs(codebook)
+    target, codebook = lookup.target, lookup.codebook
+    pairs = nibble_pairs(codebook) if lookup.entries is None else nibble_pairs(codebook)[lookup.entries]
     size = pairs.shape[2]
     shift = {1: 8, 2: 2}[size]  # puts the second vector's levels where the first has none
     first, second = np.ascontiguousarray(pairs).view(f"<u{size}")[..., 0].astype(int).T

@@ -1,13 +1,13 @@
 """The microkernel: panels of any format times int8 activations, for any target and token count."""
 
-from lanewise.compiler import F32, I16, I32, Array, Index, Kernel, Pointer, Target, Value, constant, each, loop
+from lanewise.compiler import F32, I8, I16, I32, Array, Index, Kernel, Pointer, Run, Target, Value, constant, each, in_batches, loop
 from lanewise.kernels.output import store_rows
+from lanewise.kernels.panels.encoding import choose_encoding
 from lanewise.kernels.panels.layout import GROUP, GROUPS_IN_STEP, STEPS, Layout
 from lanewise.kernels.panels.reader import Reader
-from lanewise.kernels.quantize import RECORD_SIZE, SCALE, SUMS
+from lanewise.kernels.quantize import RECORD_SIZE, SCALE, STARTS, SUMS
 
 MAX_TOKENS = 64  # in one call
-K = dict(unroll=False)
 
 
 @Kernel
@@ -50,31 +50,54 @@ def multiply(
 def _multiply_block(reader: Reader, records: Pointer, count: Index, totals: Array, results: Array) -> None:
     """Adds a block to each token's result. `totals` is zero before and after."""
     target, format = reader.target, reader.format
-    groups, top = format.sub_block // GROUP, max(format.unsigned.values())
+    encoding, groups = choose_encoding(target, format), format.sub_block // GROUP
     scale_pairs, *min_pairs = reader.integers()
     scales = Array.of([target.scale_operand(pair, which) for pair in scale_pairs for which in range(2)])
 
-    for step in range(STEPS) if K["unroll"] else loop(STEPS):
+    for step in loop(STEPS):
         reader.prefetch(step)
-        for first in range(0, GROUPS_IN_STEP, groups):
-            codes = [vector for group in range(first, first + groups) for vector in reader.weights(step, group)]
-            scale = scales[step * (GROUPS_IN_STEP // groups) + first // groups]
-            values = records + (step * GROUPS_IN_STEP + first) * GROUP
-            for token in each(count):
-                totals[token] = target.scaled_dot(totals[token], scale, codes, top, values + token * RECORD_SIZE)
+        for half in range(2):
+            weights = [w for group in (2 * half, 2 * half + 1) for w in reader.weights(step, group, encoding.unsigned)]
+            index, vectors = step * 2 + half, format.sub_block // 4
+            run_scales = [scales[index * (8 // vectors) + i // vectors] for i in range(0, 8, encoding.run.vectors)]
+            for tokens in in_batches(count, target.interleaved_tokens):
+                sums = [totals[token] for token in tokens]
+                own = [records + token * RECORD_SIZE for token in tokens]
+                sums = _add_sub_block(target, encoding.run, sums, own, index, weights, run_scales)
+                for token, total in zip(tokens, sums, strict=True):
+                    totals[token] = total
 
     d, *dmin = reader.floats()
+    corrections = [pair * encoding.lowest for pair in scale_pairs] if encoding.lowest else []
     for token in each(count):
         record = records + token * RECORD_SIZE
-        sums, scale = record + SUMS[format.sub_block], target.broadcast(record + SCALE, F32)
-        total = totals[token] * format.step
-        if format.lowest:
-            total = _weigh_sums(target, total, [pair * format.lowest for pair in scale_pairs], sums)
+        activation_sums, scale = record + SUMS[format.sub_block], target.broadcast(record + SCALE, F32)
+        total = _weigh_sums(target, totals[token] * encoding.step, corrections, activation_sums)
         result = target.fma(total.to(F32), d * scale, results[token])
         if dmin:
-            offsets = _weigh_sums(target, constant(total.type, 0), min_pairs[0], sums)
+            offsets = _weigh_sums(target, constant(total.type, 0), min_pairs[0], activation_sums)
             result = target.fma(-offsets.to(F32), dmin[0] * scale, result)
         results[token], totals[token] = result, 0
+
+
+def _add_sub_block(
+    target: Target, run: Run, totals: list[Value], records: list[Pointer], index: Value, weights: list[Value], scale: Value
+) -> list[Value]:
+    """Adds `scale * sum(weight * activation)` to each token's total."""
+    values = [record + index * (4 * len(weights)) for record in records]
+    for first in range(0, len(weights), run.vectors):
+        partials = [constant(target.vector(I32), 0)] * len(records)
+        if run.bias:
+            start = index * (4 * len(weights) // run.vectors)
+            offset = STARTS[target.centred_runs.index(run)] + 4 * first // run.vectors
+            partials = [target.broadcast(record + start + offset, I32) for record in records]
+        for i in range(first, first + run.vectors):
+            partials = [
+                target.accumulate(partial, weights[i], target.broadcast(source + 4 * i, I8))
+                for partial, source in zip(partials, values, strict=True)
+            ]
+        totals = [target.add_scaled(total, partial, scale[first // run.vectors]) for total, partial in zip(totals, partials, strict=True)]
+    return totals
 
 
 def _weigh_sums(target: Target, total: Value, pairs: list[Value], sums: Pointer) -> Value:

@@ -27,10 +27,12 @@ from lanewise.formats import BLOCK
 from lanewise.kernels.elementary import ROUNDER
 from lanewise.kernels.panels.layout import lane_order
 
-# A record: the int8 values in lane order, their int16 sums by 16 and by 32, and the float32 scale.
+# A record: the int8 values in lane order, their int16 sums by 16 and by 32, the float32 scale, and then the start of
+# every run, for each of the target's centred runs.
 SUMS = {16: 256, 32: 288}
 SCALE = 304
-RECORD_SIZE = 320
+STARTS = (320, 384)
+RECORD_SIZE = 576  # an odd number of cache lines, so that tokens do not compete for the same cache sets
 
 _INFINITY = 0x7F800000
 
@@ -67,7 +69,12 @@ def quantize(target: Target, *, begin: Value, end: Value, x: Pointer, x_stride: 
             values = concatenate(rounded).to(I8).shuffle(order) & keep
             (record + first).store(values)
             sums.append(target.multiply_bytes(constant(target.vector(I8), 1), values))
-        by_16 = add_neighbours(add_neighbours(add_neighbours(concatenate(sums))))  # at most 16 * 127
-        (record + SUMS[16]).store(by_16)
-        (record + SUMS[32]).store(add_neighbours(by_16))
-        assert by_16.type == I16[16]
+        by_run = {1: concatenate(sums)}  # two int16 for each run of this many vectors, at most 16 * 127 each
+        for vectors in (2, 4, 8):
+            halves = by_run[vectors // 2].view(I32)
+            even, odd = (halves.shuffle(range(i, halves.type.length, 2)).view(I16) for i in range(2))
+            by_run[vectors] = even + odd
+        for size, offset in SUMS.items():
+            (record + offset).store(add_neighbours(by_run[size // 4]))
+        for run, offset in zip(target.centred_runs, STARTS, strict=True):
+            (record + offset).store(target.run_starts(by_run[run.vectors], run.bias))

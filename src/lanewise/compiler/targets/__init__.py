@@ -4,12 +4,12 @@ import os
 
 from lanewise.compiler.targets.avx2 import Avx2, Avx2Gather
 from lanewise.compiler.targets.avx512 import Avx512
-from lanewise.compiler.targets.portable import Target
+from lanewise.compiler.targets.portable import Run, Target
 
 PORTABLE = Target()
 TARGETS = {target.name: target for target in (Avx512(), Avx2(), Avx2Gather(), PORTABLE)}  # the fastest first
 
-__all__ = ["PORTABLE", "TARGETS", "Target", "choose_target", "usable_targets"]
+__all__ = ["PORTABLE", "TARGETS", "Run", "Target", "choose_target", "usable_targets"]
 
 
 def usable_targets() -> list[Target]:

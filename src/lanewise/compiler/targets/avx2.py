@@ -2,17 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from lanewise.compiler.memory import Pointer
 from lanewise.compiler.targets.portable import Target
 from lanewise.compiler.types import F16, F32, I8, I16, I32, U8, U32
-from lanewise.compiler.values import Value, constant, intrinsic
+from lanewise.compiler.values import Value, constant, intrinsic, select
+
+
+def choose_part(parts: list[Value], low: Value, *high: Value) -> Value:
+    """Among the results from each 128 entries of a table, the one that the index's upper bits pick."""
+    for mask in (low.view(I8) < 0, *high):
+        parts = [select(mask, one, zero) for zero, one in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
 
 
 class Avx2(Target):
     name = "avx2"
     features: tuple[str, ...] = ("avx", "avx2", "fma", "f16c")
+    tuning = ("fast-variable-perlane-shuffle", "fast-variable-crosslane-shuffle")
     lanes = 8
-    unrolled_tokens = 4
+    unrolled_tokens = 8
+    interleaved_tokens = 4
+    register_table_size = 256
 
     def shuffle_bytes(self, table: Sequence[int], indices: Value) -> Value:
         """`table[index % 16]`, or 0 where the index is 128 or more."""
@@ -20,6 +32,19 @@ class Avx2(Target):
 
     def translate(self, vector: Value, shift: int, mapping: Mapping[int, int]) -> Value:
         return self.shuffle_bytes([mapping.get(code, 0) for code in range(16)], self.bit_field(vector, shift, 4))
+
+    def look_up(self, table: Sequence[int], indices: Sequence[Sequence[Value]]) -> list[Value]:
+        # A shuffle reads 16 entries, and gives 0 for a negative index. So count each index down by 16, and store
+        # each 16 entries as their change from those before: the exclusive or of all eight shuffles is the entry.
+        runs = np.reshape(table, (-1, 8, 16))
+        changes = (runs ^ np.pad(runs, [(0, 0), (1, 0), (0, 0)])[:, :-1]).swapaxes(0, 1).tolist()
+        remainders = [low & 0x7F for low, *_ in indices]
+        found = [[constant(self.vector(U8), 0)] * len(runs) for _ in indices]
+        for run, parts in enumerate(changes):
+            for i, remainder in enumerate(remainders):
+                shuffled = (self.shuffle_bytes(part, remainder - 16 * run) for part in parts)
+                found[i] = [so_far ^ change for so_far, change in zip(found[i], shuffled, strict=True)]
+        return [choose_part(parts, *index) for parts, index in zip(found, indices, strict=True)]
 
     def multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
         return intrinsic("x86.avx2.pmadd.ub.sw", self.vector(I16), unsigned, signed)

@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
-from lanewise.compiler.memory import Pointer
-from lanewise.compiler.targets.avx2 import Avx2
+from lanewise.compiler.targets.avx2 import Avx2, choose_part
+from lanewise.compiler.targets.portable import Run
 from lanewise.compiler.types import I8, I16, I32, U8, U32
-from lanewise.compiler.values import Index, Value, constant, intrinsic, select
+from lanewise.compiler.values import Index, Value, add_neighbours, constant, intrinsic
 
 
 class Avx512(Avx2):
     name = "avx512"
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "avx512vbmi", "gfni")
     lanes = 16
-    unrolled_tokens = 8
-    register_table_size = 1024
+    centred_runs = (Run(8, 128), Run(4, 128))
+    register_table_size = 2048
 
     def permute_bytes(self, table: Sequence[int], indices: Value) -> Value:
         """`table[index % len(table)]`, for a table of 64 or 128."""
@@ -27,10 +27,6 @@ class Avx512(Avx2):
         rows = [sum((image >> out & 1) << bit for bit, image in images.items()) for out in reversed(range(8))]
         return intrinsic("x86.vgf2p8affineqb.512", self.vector(U8), vector, constant(U8, rows * 8), constant(I8, base))
 
-    def dot_bytes(self, total: Value, unsigned: Value, signed: Value) -> Value:
-        """`total` plus each lane's four products."""
-        return intrinsic("x86.avx512.vpdpbusd.512", self.vector(I32), total, unsigned, signed)
-
     def multiply_words(self, total: Value, left: Value, right: Value) -> Value:
         return intrinsic("x86.avx512.vpdpwssd.512", self.vector(I32), total, left.view(I16), right.view(I16))
 
@@ -43,24 +39,34 @@ class Avx512(Avx2):
         return self.map_bits(vector.view(U8), {bit: 0x0F, 4 + bit: 0xF0}, 0x88)
 
     def translate(self, vector: Value, shift: int, mapping: Mapping[int, int]) -> Value:
+        if len(mapping) == 16:
+            images = {bit: mapping[1 << bit] ^ mapping[0] for bit in range(4)}
+            if all(mapping[code ^ 1 << bit] == mapping[code] ^ images[bit] for code in mapping for bit in images):
+                return self.map_bits(vector, {shift + bit: image for bit, image in images.items()}, mapping[0])
         # The table repeats, so the bits above the nibble need no mask.
         table = [mapping.get(code % 16, 0) for code in range(64)]
         return self.permute_bytes(table, (vector.view(U32) >> shift).view(U8))
 
-    def look_up(self, tables: Sequence[Sequence[int]], low: Value, high: Sequence[Value]) -> list[Value]:
-        results = []
-        for table in tables:
-            parts = [self.permute_bytes(table[first : first + 128], low) for first in range(0, len(table), 128)]
-            for mask in [low.view(I8) < 0, *high]:
-                parts = [select(mask, one, zero) for zero, one in zip(parts[::2], parts[1::2], strict=True)]
-            results += parts
-        return results
+    def look_up(self, table: Sequence[int], indices: Sequence[Sequence[Value]]) -> list[Value]:
+        parts = [table[first : first + 128] for first in range(0, len(table), 128)]
+        return [choose_part([self.permute_bytes(part, index[0]) for part in parts], *index) for index in indices]
+
+    def multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
+        return intrinsic("x86.avx512.pmaddubs.w.512", self.vector(I16), unsigned, signed)
+
+    # A run's sum is one int32 in each lane.
+
+    def longest_run(self, top: int) -> int:
+        return (2**31 - 1) // (4 * top * 127)
+
+    def run_starts(self, pair_sums: Value, bias: int) -> Value:
+        return add_neighbours(pair_sums).to(I32) * -bias
+
+    def accumulate(self, partial: Value, unsigned: Value, signed: Value) -> Value:
+        return intrinsic("x86.avx512.vpdpbusd.512", self.vector(I32), partial, unsigned, signed)
 
     def scale_operand(self, pair: Value, which: int) -> Value:
         return (pair.view(U32) >> 16 if which else pair.view(U32) & 0xFFFF).view(I32)
 
-    def scaled_dot(self, total: Value, scale: Value, codes: Sequence[Value], top: int, values: Pointer) -> Value:
-        products = constant(self.vector(I32), 0)
-        for i, vector in enumerate(codes):
-            products = self.dot_bytes(products, vector, self.broadcast(values + 4 * i, I8))
-        return total + products * scale
+    def add_scaled(self, total: Value, partial: Value, scale: Value) -> Value:
+        return total + partial * scale

@@ -6,9 +6,9 @@ Every vector has one 32-bit lane per weight row.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from itertools import pairwise
-from operator import add
+from typing import NamedTuple
 
 from lanewise.compiler import cpu
 from lanewise.compiler.llvm import Machine
@@ -17,12 +17,25 @@ from lanewise.compiler.types import F32, F64, I8, I16, I32, I64, U8, U16, U32, T
 from lanewise.compiler.values import Index, Value, add_neighbours, coerce, constant, intrinsic, select
 
 
+class Run(NamedTuple):
+    """Weight vectors whose products are added up before they are scaled.
+
+    With a `bias`, each weight is its value plus that bias, and the sum starts from a number that cancels it.
+    """
+
+    vectors: int
+    bias: int = 0
+
+
 class Target:
     name = "portable"
     features: tuple[str, ...] = ()
+    tuning: tuple[str, ...] = ()
     lanes = 8  # rows in a panel
     unrolled_tokens = 1  # up to here, each token count has a kernel of its own; above it they share one
-    register_table_size = 0  # the longest table of bytes that `look_up` is worth using for
+    interleaved_tokens = 1  # whose sums advance in turn, to hide each other's latency
+    centred_runs = (Run(4, 32), Run(2, 64))  # the true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16
+    register_table_size = 0  # the most bytes of codebook that `look_up` is worth using for
     gathers = False
 
     def __repr__(self) -> str:
@@ -30,7 +43,7 @@ class Target:
 
     @cached_property
     def machine(self) -> Machine:
-        return Machine(cpu.host_triple(), self.features)
+        return Machine(cpu.host_triple(), self.features, self.tuning)
 
     @property
     def is_x86(self) -> bool:
@@ -80,8 +93,8 @@ class Target:
                 result += select(codes.view(I8) >= key, constant(codes.type, (rise - slope) % 256), 0)
         return result
 
-    def look_up(self, tables: Sequence[Sequence[int]], low: Value, high: Sequence[Value]) -> list[Value]:
-        """Each table's byte at every index. `low` has an index's low byte, and `high` a mask for each further bit."""
+    def look_up(self, table: Sequence[int], indices: Sequence[Sequence[Value]]) -> list[Value]:
+        """The table's byte at each index. A vector of indices is their low bytes, then a mask for each further bit."""
         raise NotImplementedError(f"{self.name} keeps no table in registers")
 
     def gather(self, table: Pointer, indices: Value) -> Value:
@@ -99,25 +112,25 @@ class Target:
         """`total` plus each lane's two products of int16."""
         return total + add_neighbours(left.view(I16).to(I32) * right.view(I16).to(I32))
 
+    # A run's sum is `partial`: here, two int16 in each lane. Activations are never -128.
+
+    def longest_run(self, top: int) -> int:
+        """For unsigned weights up to `top`: each vector adds at most 2 * top * 127 to an int16, either way."""
+        return 32767 // (2 * top * 127)
+
+    def run_starts(self, pair_sums: Value, bias: int) -> Value:
+        """Each run's first `partial`, from the sums of the activations that meet its two int16."""
+        return pair_sums * -bias
+
+    def accumulate(self, partial: Value, unsigned: Value, signed: Value) -> Value:
+        return (partial.view(I16) + self.multiply_bytes(unsigned, signed)).view(I32)
+
     def scale_operand(self, pair: Value, which: int) -> Value:
-        """One of each lane's two int16, in the form in which `scaled_dot` takes its scale."""
+        """One of each lane's two int16, in the form in which `add_scaled` takes its scale."""
         return pair.view(I16).shuffle(i - i % 2 + which for i in range(2 * self.lanes)).view(I32)
 
-    def scaled_dot(self, total: Value, scale: Value, codes: Sequence[Value], top: int, values: Pointer) -> Value:
-        """`total + scale * sum(code * value)` in each lane, exactly.
-
-        `codes` are unsigned bytes, at most `top`. Each vector of them meets the next four `values`, which are int8 and
-        never -128.
-        """
-        chain = 32767 // (2 * top * 127)  # each vector adds at most 2 * top * 127 to an int16, either way
-        assert chain > 0, f"two products of {top} and 127 overflow an int16"
-        for first in range(0, len(codes), chain):
-            products = (
-                self.multiply_bytes(codes[i], self.broadcast(values + 4 * i, I8))
-                for i in range(first, min(first + chain, len(codes)))
-            )
-            total = self.multiply_words(total, reduce(add, products), scale)
-        return total
+    def add_scaled(self, total: Value, partial: Value, scale: Value) -> Value:
+        return self.multiply_words(total, partial, scale)
 
     # Floats. LLVM would call the C library for these on a CPU that lacks them.
 

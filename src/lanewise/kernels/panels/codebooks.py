@@ -1,10 +1,10 @@
-"""Three ways from a group's codebook indices to its levels: registers, gathers, and scalar loads.
+"""The ways from a group's codebook indices to its levels: through registers, gathers, or scalar loads.
 
 Each gives two vectors of nibbles. Byte k of the first has the levels of weights 4k and 4k + 1, and of the second, those
 of weights 4k + 2 and 4k + 3.
 """
 
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 
 import numpy as np
@@ -25,12 +25,12 @@ from lanewise.compiler import (
     interleave,
     loop,
     scratch,
+    select,
     table,
 )
 from lanewise.formats import BLOCK, Codebook
+from lanewise.kernels.panels.alias import HEAD_BITS, Alias, deal
 from lanewise.kernels.panels.layout import GROUP, GROUPS_IN_STEP, STEPS, Layout
-
-K = dict(pairs=False, slide=False)
 
 
 def nibble_pairs(codebook: Codebook) -> NDArray[np.uint8]:
@@ -45,6 +45,11 @@ class Lookup:
         self.target, self.layout, self.codebook = target, layout, codebook
         self.entries_in_group = GROUP // codebook.entry_size
         self.groups_in_vector = 4 // self.entries_in_group  # that one vector of indices serves
+
+    @property
+    def entries(self) -> NDArray[np.intp] | None:
+        """The file's index for each stored one, if this way renumbers them."""
+        return None
 
     def start(self, block: Pointer) -> None:
         """Called once, with the first block."""
@@ -67,7 +72,8 @@ class RegisterLookup(Lookup):
         if part == 0:
             high_bits = range(self.codebook.indices.shape[1] - 8)
             high = [(self.high(step, vector) & 1 << bit).differs(0) for bit in high_bits] if self.high else []
-            self.planes = self.target.look_up(self._tables(), self.low(step, vector), high)
+            index = [self.low(step, vector), *high]
+            self.planes = [self.target.look_up(table, [index])[0] for table in self._tables()]
         if self.groups_in_vector == 1:
             return self.planes
         first, second = self.planes
@@ -81,6 +87,30 @@ class RegisterLookup(Lookup):
             return [pairs[:, plane, 0].tolist() for plane in range(2)]
         assert self.codebook.levels.max() < 4, "eight levels fit in two bytes only at two bits each"
         return [(pairs[:, 0, half] | pairs[:, 1, half] << 2).tolist() for half in range(2)]
+
+
+class AliasLookup(Lookup):
+    """For a codebook of 256 entries with 4 levels each, where registers have room for only one table of bytes."""
+
+    @cached_property
+    def _alias(self) -> Alias:
+        return deal(nibble_pairs(self.codebook)[:, 1, 0] & HEAD_BITS)
+
+    @property
+    def entries(self) -> NDArray[np.intp]:
+        return self._alias.entries
+
+    def levels(self, step: Index, group: int) -> list[Value]:
+        target, alias = self.target, self._alias
+        if group % 2 == 0:  # two groups share each load of the table
+            first, second = nibble_pairs(self.codebook)[alias.entries, :, 0].T
+            tails = (first | (second & 0x11) << 3).tolist()
+            self.tails = target.look_up(tails, [[self.low(step, group + i)] for i in range(2)])
+        index, tail = self.low(step, group), self.tails[group % 2]
+        limit, early, late = (
+            target.translate(index, 0, dict(enumerate(table))) for table in (alias.last_early, alias.early, alias.late)
+        )
+        return [tail & 0x77, (tail.view(U32) >> 3).view(U8) & 0x11 | select(index <= limit, early, late)]
 
 
 class GatherLookup(Lookup):
@@ -104,7 +134,7 @@ class GatherLookup(Lookup):
 
 
 class ScalarLookup(Lookup):
-    """A lookup is one load of a ready index, and one load-and-or. Indices over 8 bits are widened in vectors first.
+    """Ready indices are loaded two at a time, and a lookup is one load-and-or. Vectors widen those over 8 bits.
 
     It runs a block ahead of its user. That keeps the scalar units busy beside the vector ones, and gives the narrow
     stores time to land before a wide load wants them.
@@ -137,29 +167,34 @@ class ScalarLookup(Lookup):
     def _stage(self, vector: Index, part: int) -> None:
         """Looks up one group of every row. A row's two lanes are built in one 64-bit register."""
         target, count, pairs = self.target, self.entries_in_group, nibble_pairs(self.codebook)
-        index_type = U16 if self.layout.high_indices else U8
-        indices = self.indices + vector * (index_type.size * target.width)
-        staged = self.staged + (vector * self.groups_in_vector + part) * (2 * target.width)
         size = pairs.shape[2]
-        tables = [table(np.pad(pairs, [(0, 0), (0, 0), (k * size, 4 - (k + 1) * size)])) for k in range(count)]
-        if K["slide"]:
-            one = table(np.pad(pairs, [(8, 0), (0, 0), (0, 4 - size)]))
-            tables = [one + (64 - k * size) for k in range(count)]
-        for row in range(target.lanes):
-            slot = row // 2 % 2 * target.width + row // 4 * 16 + row % 2 * 8  # where `interleave` puts the row
-            source = indices + ((slot if index_type == U16 else 4 * row) + part * count * index_type.size)
-            if K["pairs"]:
-                double = U32 if index_type == U16 else U16
-                both = [(source + k * index_type.size).load(double).to(U32) for k in range(0, count, 2)]
-                found = [i.to(I64) for b in both for i in (b & (1 << index_type.bits) - 1, b >> index_type.bits)]
-            else:
-                found = [(source + k * index_type.size).load(index_type).to(I64) for k in range(count)]
-            (staged + slot).store(reduce(or_, ((tables[k] + found[k] * 8).load(U64) for k in range(count))))
+        # One copy of the codebook for each place that an entry can have in the register.
+        tables = table(np.stack([np.pad(pairs, [(0, 0), (0, 0), (k * size, 4 - (k + 1) * size)]) for k in range(count)]))
+        bits, two_indices = (16, U32) if self.layout.high_indices else (8, U16)
+        indices = self.indices + vector * (bits // 8 * target.width) + part * count * bits // 8
+        staged = self.staged + (vector * self.groups_in_vector + part) * (2 * target.width)
+        rows = [row for half in range(2) for row in range(target.lanes) if row // 2 % 2 == half]  # as `interleave` has
+
+        def fetch(slot: int) -> list[Value]:
+            source = indices + (8 * slot if bits == 16 else 4 * rows[slot])
+            return [(source + k * bits // 8).load(two_indices).to(U32) for k in range(0, count, 2)]
+
+        following = fetch(0)
+        for slot in range(target.lanes):
+            fetched, following = following, fetch(slot + 1) if slot + 1 < target.lanes else []  # hides its latency
+            found = [index.to(I64) for two in fetched for index in (two & (1 << bits) - 1, two >> bits)]
+            entries = ((tables + index * 8 + k * 8 * len(pairs)).load(U64) for k, index in enumerate(found))
+            (staged + 8 * slot).store(reduce(or_, entries))
 
 
-def choose_lookup(target: Target, layout: Layout, codebook: Codebook) -> Lookup:
+def choose_lookup(target: Target, layout: Layout) -> Lookup:
+    codebook = layout.format.weights
+    assert isinstance(codebook, Codebook)
+    entries = 1 << codebook.indices.shape[1]
     if target.gathers:
         return GatherLookup(target, layout, codebook)
-    if 1 << codebook.indices.shape[1] <= target.register_table_size:
+    if 2 * entries <= target.register_table_size:
         return RegisterLookup(target, layout, codebook)
+    if entries == target.register_table_size == 256 and codebook.entry_size == 4:
+        return AliasLookup(target, layout, codebook)
     return ScalarLookup(target, layout, codebook)

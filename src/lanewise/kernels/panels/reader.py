@@ -1,11 +1,12 @@
 """Decodes a run of packed blocks, in order, into vectors of unsigned weights and their scales."""
 
+from collections.abc import Mapping
+
 from lanewise.compiler import F32, I16, I64, U8, U16, Index, Pointer, Target, Value, Variable, coerce, minimum
-from lanewise.formats import Codebook
 from lanewise.kernels.panels.codebooks import choose_lookup
 from lanewise.kernels.panels.layout import GROUPS_IN_STEP, STEPS, Layout
 
-PREFETCH_DISTANCE = 4096
+PREFETCH_DISTANCE = 3072
 
 
 class Reader:
@@ -15,8 +16,8 @@ class Reader:
         self.target, self.layout, self.format = target, layout, layout.format
         self._body, self._halves, self._last = body, halves, stop - 1
         self._position = Variable(coerce(I64, first))
-        if isinstance(self.format.weights, Codebook) and not layout.expanded:
-            self._lookup = choose_lookup(target, layout, self.format.weights)
+        if layout.has_indices:
+            self._lookup = choose_lookup(target, layout)
             self._lookup.start(body + first * layout.block_size(target))
 
     def advance(self) -> None:
@@ -69,9 +70,9 @@ class Reader:
         levels = self._lookup.levels(step, group)
         return [plane ^ target.mirror_masks(signs, group) for plane, signs in zip(levels, self._step_signs, strict=True)]
 
-    def weights(self, step: Index, group: int) -> list[Value]:
-        """A group's four vectors of `Format.unsigned` weights."""
-        target, unsigned = self.target, self.format.unsigned
+    def weights(self, step: Index, group: int, unsigned: Mapping[int, int]) -> list[Value]:
+        """A group's four vectors of bytes: `unsigned[code]` for each weight."""
+        target = self.target
         plain = all(code == weight for code, weight in unsigned.items())
         return [
             target.bit_field(nibbles, shift, 4) if plain else target.translate(nibbles, shift, unsigned)

@@ -11,8 +11,9 @@ from operator import or_
 
 import numpy as np
 
-from lanewise.compiler import U16, U32, Array, Index, Pointer, Target, Type, Value, loop
+from lanewise.compiler import U8, U16, U32, Array, Index, Pointer, Target, Type, Value, loop
 from lanewise.formats import Bits
+from lanewise.kernels.panels.codebooks import choose_lookup
 from lanewise.kernels.panels.layout import Layout
 
 
@@ -34,6 +35,15 @@ def _panel_bits(layout: Layout) -> Bits:
     return np.vstack([*(stream.stored_bits for stream in layout.streams), *halves])
 
 
+def _renumber(target: Target, layout: Layout, block: Pointer, *, to_file: bool) -> None:
+    """Where the target numbers the codebook its own way, changes a block's indices to that way or from it."""
+    if layout.has_indices and (entries := choose_lookup(target, layout).entries) is not None:
+        table, stream = (entries if to_file else np.argsort(entries)).tolist(), layout.low_indices
+        for vector in loop(len(stream.bits)):
+            indices = stream.locate(target, block, 8 * vector)
+            indices.store(target.look_up(table, [[indices.load(target.vector(U8))]])[0])
+
+
 def _words(layout: Layout) -> list[tuple[int, Type]]:
     size = layout.format.block_bytes
     return [(word, U32 if 4 * word + 4 <= size else U16) for word in range(-(-size // 4))]
@@ -51,22 +61,24 @@ def regroup(target: Target, layout: Layout, row: Callable[[Index], Pointer], blo
             (block + index * target.width).store(vector)
         else:
             (halves + (index - layout.vectors) * 2 * target.lanes).store(vector.to(U16))
+    _renumber(target, layout, block, to_file=False)
 
 
 def ungroup(
     target: Target, layout: Layout, row: Callable[[Index], Pointer], rows: Value, block: Pointer, halves: Pointer
 ) -> None:
     """The inverse of `regroup`, for the first `rows` lanes."""
-
-    def stored(index: int) -> Value:
-        if index < layout.vectors:
-            return (block + index * target.width).load(target.vector(U32))
-        return (halves + (index - layout.vectors) * 2 * target.lanes).load(U16[target.lanes]).to(U32)
+    stored = Array(target.vector(U32), len(_panel_bits(layout)))
+    for index in range(layout.vectors):
+        stored[index] = (block + index * target.width).load(stored.type)
+    for index in range(len(layout.format.halves)):
+        stored[layout.vectors + index] = (halves + index * 2 * target.lanes).load(U16[target.lanes]).to(U32)
+    _renumber(target, layout, stored.start, to_file=True)
 
     held = _panel_bits(layout).ravel()
     places = np.full(32 * len(_words(layout)), -1)
     places[held[held >= 0]] = np.flatnonzero(held >= 0)
-    words = Array.of(list(move_bits(stored, places.reshape(-1, 32))))
+    words = Array.of(list(move_bits(stored.__getitem__, places.reshape(-1, 32))))
     for lane in loop(rows):
         destination, column = row(lane), words.start + 4 * lane
         for word, type in _words(layout):

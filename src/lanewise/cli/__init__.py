@@ -1,0 +1,22 @@
+"""The `lanewise` command, a file for each subcommand."""
+
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App
+
+from lanewise.cli.bench import bench
+from lanewise.cli.demo import demo
+from lanewise.cli.inspect import inspect
+from lanewise.cli.terminal import printable
+
+app = App(name="lanewise", help="Fast CPU kernels for quantised language models.")
+for command in (demo, inspect, bench):
+    app.command(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments)
+    except (ValueError, OSError, MemoryError) as error:
+        sys.exit(f"lanewise: {printable(str(error))}")

@@ -1,0 +1,104 @@
+"""`lanewise bench`."""
+
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from cyclopts import Parameter
+
+from lanewise.cli.options import Count, Repeatable, parse_shape
+from lanewise.cli.terminal import console, print_json, print_table, progress_bar
+from lanewise.compiler.targets import choose_target
+from lanewise.files.gguf import open_gguf
+from lanewise.formats import FORMATS, find_format
+from lanewise.gates.peers.worker import Peer
+from lanewise.gates.speed.bench import RAM_BYTES, ROW, Cell, Workload, cached_slice, measure, model_matrices, workloads
+from lanewise.gates.speed.limits import read_bandwidth
+from lanewise.gates.speed.timing import pinned
+from lanewise.gates.weights import random_weights
+
+
+def bench(
+    file: Path | None = None,
+    /,
+    *,
+    peer: Annotated[tuple[Path, ...], Repeatable] = (),
+    format: Annotated[tuple[str, ...], Repeatable] = (),
+    tokens: Annotated[tuple[Count, ...], Repeatable] = (1, 2, 3, 4, 8),
+    layout: Annotated[tuple[Literal["compact", "expanded"], ...], Repeatable] = ("compact", "expanded"),
+    place: Annotated[tuple[Literal["cache", "RAM"], ...], Repeatable] = ("cache", "RAM"),
+    shape: str = "1024x4096",
+    target: str | None = None,
+    rounds: int = 3,
+    json: Annotated[bool, Parameter(negative=())] = False,
+) -> None:
+    """Time `linear` on one pinned thread, by format and token count.
+
+    Args:
+        file: A .gguf file whose own matrices are timed. Without it, random ones are.
+        peer: A folder with a built libggml, from llama.cpp or ik_llama.cpp, to time in the same run. Repeatable.
+        format: Only this format. Repeatable.
+        tokens: A token count. Repeatable.
+        layout: Only this layout.
+        place: Only weights in cache, or only 256 MiB or more of them.
+        shape: ROWSxCOLUMNS of the random matrices.
+        target: The instruction set. By default, the best that this CPU has.
+        rounds: How many turns each side has: at least 3.
+        json: Print JSON, for scripts.
+    """
+    if rounds < 3:
+        raise ValueError(f"--rounds must be at least 3, not {rounds}")
+    chosen, formats = choose_target(target), [find_format(name).name for name in format or FORMATS]
+    loads, skipped = _model_workloads(file, formats, place) if file else (_random_workloads(shape, formats, place), [])
+
+    cells: list[Cell] = []
+    with pinned() as core, ExitStack() as stack, progress_bar() as progress:
+        peers = [stack.enter_context(Peer(folder)) for folder in peer]
+        task = progress.add_task("Timing", total=len(loads) * len(tokens))
+        bandwidth = read_bandwidth(chosen, RAM_BYTES, rounds) / 1e9
+        for load in loads:
+            for measured in measure(load, tokens, layout, chosen.name, peers, rounds):
+                cells += measured
+                progress.update(task, advance=1, refresh=True)
+    cells.sort(key=lambda cell: (place.index(cell.place), formats.index(cell.format), cell.layout))
+
+    if json:
+        setting = {"target": chosen.name, "core": core, "rounds": rounds, "source": str(file or shape)}
+        print_json({**setting, "read_gb_per_second": bandwidth, "skipped": skipped, "cells": [*map(asdict, cells)]})
+        return
+    say = console().print
+    say(f"Target {chosen.name}, one thread{'' if core is None else f' on core {core}'}, best of {rounds} rounds.")
+    say(f"Times are ns per row of {ROW:,} weights, for all the tokens. This core reads RAM at {bandwidth:.1f} GB/s.")
+    _print_cells(cells, [each.name for each in peers])
+    if skipped:
+        say(f"Not timed, for want of a kernel: {', '.join(skipped)}.")
+
+
+def _random_workloads(shape: str, formats: list[str], places: tuple[str, ...]) -> list[Workload]:
+    matrices = (random_weights(format, *parse_shape(shape), np.random.default_rng(0)) for format in formats)
+    return [load for weights in matrices for load in workloads(weights, [weights], places)]
+
+
+def _model_workloads(path: Path, formats: list[str], places: tuple[str, ...]) -> tuple[list[Workload], list[str]]:
+    """Also, the formats of the matrices that cannot be timed."""
+    with open_gguf(path) as file:
+        by_format = model_matrices(file)
+        skipped = sorted({tensor.format for tensor in file.tensors.values() if len(tensor.shape) > 1} - set(FORMATS))
+    if not (present := [by_format[format] for format in formats if format in by_format]):
+        raise ValueError(f"{path} has no matrix in {', '.join(formats)}")
+    return [load for matrices in present for load in workloads(cached_slice(matrices), matrices, places)], skipped
+
+
+def _print_cells(cells: list[Cell], peers: list[str]) -> None:
+    def row(cell: Cell) -> list[str]:
+        ours = [cell.place, cell.format, cell.layout, str(cell.tokens), f"{cell.ns_per_row:.0f}"]
+        theirs = [f"{time.ns_per_row:.0f}{'r' if time.route == 'repacked' else ' '}" if time else "-" for time in cell.peers]
+        ratio = [f"{cell.ratio:.2f}x" if cell.ratio else "-"] if peers else []
+        return [*ours, f"{cell.gb_per_second:.1f}", *theirs, *ratio]
+
+    headers = ["weights in", "format", "layout", "tokens", "ns/row", "GB/s", *peers, *(["ratio"] if peers else [])]
+    print_table(headers, map(row, cells), text_columns=3)
+    if peers:
+        console().print("Each peer is on its faster route (r: repacked). The ratio is the fastest peer's time over ours.")

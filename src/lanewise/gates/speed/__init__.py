@@ -1,0 +1,1 @@
+"""Timing: our routes beside the peers', and beside the machine's limits."""

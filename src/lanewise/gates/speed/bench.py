@@ -1,0 +1,120 @@
+"""The benchmark: every format and token count, in cache and from RAM, beside the peers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+
+from lanewise.files.gguf import GGUFFile
+from lanewise.formats import FORMATS, Codebook
+from lanewise.gates.peers.worker import Peer
+from lanewise.gates.speed.routes import OurRoute, Route
+from lanewise.gates.speed.timing import alternate
+from lanewise.gates.weights import Weights
+
+RAM_BYTES = 256 << 20
+CACHED_WEIGHTS = 1024 * 4096  # the most, when the matrix is a slice of a model's
+ROW = 4096  # times are given for a row of this many weights, whatever the shape
+_SAME_PRODUCT = 0.05  # relative L2; a peer rounds differently, and may requantise the weights
+
+
+@dataclass(frozen=True)
+class Workload:
+    place: str  # "cache" or "RAM"
+    matrices: list[Weights]  # of one format
+
+
+@dataclass(frozen=True)
+class PeerTime:
+    name: str
+    route: str
+    ns_per_row: float
+
+
+@dataclass(frozen=True)
+class Cell:
+    format: str
+    layout: str
+    place: str
+    tokens: int
+    ns_per_row: float
+    gb_per_second: float  # of the bytes that we hold
+    peers: list[PeerTime | None]  # each on its faster route; None where it lacks the format
+    ratio: float | None  # the fastest peer's time over ours
+
+
+def workloads(cached: Weights, matrices: Sequence[Weights], places: Sequence[str]) -> list[Workload]:
+    """From RAM, `matrices` are repeated until they are too large for any cache."""
+    many, size = [], 0
+    for weights in cycle(matrices):
+        if size >= RAM_BYTES and len(many) % len(matrices) == 0:
+            break
+        many.append(weights)
+        size += weights.raw.nbytes
+    return [Workload(place, [cached] if place == "cache" else many) for place in places]
+
+
+def model_matrices(file: GGUFFile) -> dict[str, list[Weights]]:
+    """By format, the matrices that there are kernels for. Each expert counts as one."""
+    by_format = defaultdict(list)
+    for name, tensor in file.tensors.items():
+        if tensor.format in FORMATS and len(tensor.shape) in (2, 3) and tensor.nbytes:
+            raw = file.raw(name)
+            by_format[tensor.format] += [Weights(part, tensor.format) for part in raw.reshape(-1, *raw.shape[-2:])]
+    return by_format
+
+
+def cached_slice(matrices: Sequence[Weights]) -> Weights:
+    """The first rows of a matrix of the commonest shape."""
+    ((shape, _),) = Counter(weights.raw.shape for weights in matrices).most_common(1)
+    weights = next(weights for weights in matrices if weights.raw.shape == shape)
+    return weights._replace(raw=weights.raw[: max(64, CACHED_WEIGHTS // weights.cols // 64 * 64)])
+
+
+def layouts_of(format: str, layouts: Sequence[str]) -> list[str]:
+    """Without a codebook, expanded is compact, and is timed once."""
+    return list(layouts if isinstance(FORMATS[format].weights, Codebook) else layouts[:1])
+
+
+def measure(
+    workload: Workload, token_counts: Sequence[int], layouts: Sequence[str], target: str, peers: Sequence[Peer], rounds: int
+) -> Iterator[list[Cell]]:
+    """Yields each token count's cells, one for each layout."""
+    matrices, rng = workload.matrices, np.random.default_rng(0)
+    format, rows = matrices[0].format, sum(weights.rows * weights.cols for weights in matrices) / ROW
+    ours = [OurRoute(layout, target) for layout in layouts_of(format, layouts)]
+    for route in ours:
+        route.load(matrices)
+    theirs = [route for peer in peers for route in peer.routes() if route.load(matrices)]
+    routes: list[Route] = [*ours, *theirs]
+
+    for tokens in token_counts:
+        inputs = {cols: rng.standard_normal((tokens, cols), np.float32) for cols in sorted({w.cols for w in matrices})}
+        for each in routes:
+            each.prepare(inputs, threads=1)
+        _check_same_product(routes)
+        times = dict(zip(routes, alternate([route.time for route in routes], rounds), strict=True))
+        best = [min((r for r in theirs if r.peer is peer), key=times.__getitem__, default=None) for peer in peers]
+        peer_times = [r and PeerTime(r.peer.name, "repacked" if r.repack else "plain", times[r] / rows * 1e9) for r in best]
+        yield [
+            Cell(
+                format,
+                route.layout,
+                workload.place,
+                tokens,
+                times[route] / rows * 1e9,
+                sum(matrix.nbytes for matrix in route.matrices) / times[route] / 1e9,
+                peer_times,
+                min(times[r] for r in theirs) / times[route] if theirs else None,
+            )
+            for route in ours
+        ]
+
+
+def _check_same_product(routes: Sequence[Route]) -> None:
+    expected, *results = (route.first_result().astype(np.float64) for route in routes)
+    for route, result in zip(routes[1:], results, strict=True):
+        if not np.linalg.norm(result - expected) <= _SAME_PRODUCT * np.linalg.norm(expected):
+            raise ValueError(f"{route.name} and {routes[0].name} give different products, so their times are not compared")

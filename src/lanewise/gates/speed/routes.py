@@ -1,0 +1,52 @@
+"""A route is one way to compute `x @ w.T`: ours in some layout, or a peer's."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.gates.speed.timing import best_time
+from lanewise.gates.weights import Weights
+from lanewise.ops.linear import linear
+from lanewise.ops.matrix import Matrix
+
+
+class Route(Protocol):
+    name: str
+
+    def load(self, matrices: Sequence[Weights]) -> bool:
+        """Takes its own copy of each, in place of any before. Returns whether it has kernels for them."""
+
+    def prepare(self, inputs: dict[int, NDArray[np.float32]], threads: int) -> None:
+        """`inputs` has the activations for each number of columns."""
+
+    def first_result(self) -> NDArray[np.float32]:
+        """Runs every product, and returns the first."""
+
+    def time(self) -> float:
+        """One round's seconds for every product, from float32 activations."""
+
+
+class OurRoute:
+    """Through the public `linear`, so the time includes Python, the checks and rounding the activations."""
+
+    def __init__(self, layout: str, target: str | None = None) -> None:
+        self.name, self.layout, self.target = layout, layout, target
+
+    def load(self, matrices: Sequence[Weights]) -> bool:
+        self.matrices: list[Matrix] = []  # frees the old ones first
+        self.matrices += (Matrix(w.raw, w.format, self.layout, target=self.target, threads=1) for w in matrices)
+        return True
+
+    def prepare(self, inputs: dict[int, NDArray[np.float32]], threads: int) -> None:
+        self._products, self._threads = [(inputs[w.shape[1]], w) for w in self.matrices], threads
+
+    def _run(self) -> list[NDArray[np.float32]]:
+        return [linear(x, w, threads=self._threads) for x, w in self._products]
+
+    def first_result(self) -> NDArray[np.float32]:
+        return self._run()[0]
+
+    def time(self) -> float:
+        return best_time(self._run)
