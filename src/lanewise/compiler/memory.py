@@ -49,6 +49,10 @@ class Pointer:
     def atomic_load(self) -> Value:
         return emit(I64, f"load atomic i64, {self} seq_cst, align 8")
 
+    def publish(self, word: Index) -> None:
+        """Stores it so that a thread which sees it also sees every earlier store."""
+        current().statement(f"store atomic {coerce(I64, word)}, {self} release, align 8")
+
     def atomic_update(self, operation: Literal["xchg", "add", "sub"], operand: Index) -> Value:
         """Returns what was there before."""
         return emit(I64, f"atomicrmw {operation} {self}, {coerce(I64, operand)} seq_cst")

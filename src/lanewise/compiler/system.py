@@ -3,10 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lanewise.compiler.emitter import current
 from lanewise.compiler.memory import Array
 from lanewise.compiler.targets import Target
 from lanewise.compiler.types import I32, I64
 from lanewise.compiler.values import constant, intrinsic
+
+
+def fence() -> None:
+    """No later load happens before an earlier store."""
+    current().statement("fence seq_cst")
 
 
 def pause(target: Target) -> None:

@@ -3,7 +3,7 @@
 from lanewise.compiler import F32, I8, I16, I32, Array, Index, Kernel, Pointer, Run, Target, Value, constant, each, in_batches, loop
 from lanewise.kernels.output import store_rows
 from lanewise.kernels.panels.encoding import choose_encoding
-from lanewise.kernels.panels.layout import GROUP, GROUPS_IN_STEP, STEPS, Layout
+from lanewise.kernels.panels.layout import STEPS, Layout
 from lanewise.kernels.panels.reader import Reader
 from lanewise.kernels.quantize import RECORD_SIZE, SCALE, STARTS, SUMS
 
@@ -42,7 +42,7 @@ def multiply(
         for block in loop(blocks):
             reader.advance()
             _multiply_block(reader, records + block * (count * RECORD_SIZE), count, totals, results)
-        for token in each(count):
+        for token in loop(count):
             store_rows(results[token], out + token * out_stride, panel * target.lanes - first_row, rows)
             results[token] = 0
 
@@ -50,20 +50,22 @@ def multiply(
 def _multiply_block(reader: Reader, records: Pointer, count: Index, totals: Array, results: Array) -> None:
     """Adds a block to each token's result. `totals` is zero before and after."""
     target, format = reader.target, reader.format
-    encoding, groups = choose_encoding(target, format), format.sub_block // GROUP
+    encoding = choose_encoding(target, format)
     scale_pairs, *min_pairs = reader.integers()
     scales = Array.of([target.scale_operand(pair, which) for pair in scale_pairs for which in range(2)])
+    batch = min(target.interleaved_tokens, encoding.run.vectors)
+    if isinstance(count, Value) and encoding.run.vectors < target.long_run:
+        batch = 1  # the loop's turns overlap by themselves
 
     for step in loop(STEPS):
         reader.prefetch(step)
-        for half in range(2):
+        for half in range(2):  # 32 weights are decoded, and stay in registers for all the tokens
             weights = [w for group in (2 * half, 2 * half + 1) for w in reader.weights(step, group, encoding.unsigned)]
-            index, vectors = step * 2 + half, format.sub_block // 4
-            run_scales = [scales[index * (8 // vectors) + i // vectors] for i in range(0, 8, encoding.run.vectors)]
-            for tokens in in_batches(count, target.interleaved_tokens):
-                sums = [totals[token] for token in tokens]
-                own = [records + token * RECORD_SIZE for token in tokens]
-                sums = _add_sub_block(target, encoding.run, sums, own, index, weights, run_scales)
+            index, sub_blocks = step * 2 + half, 32 // format.sub_block
+            own_scales = [scales[index * sub_blocks + i] for i in range(sub_blocks)]
+            for tokens in in_batches(count, batch):
+                sums, own = [totals[token] for token in tokens], [records + token * RECORD_SIZE for token in tokens]
+                sums = _add_products(target, encoding.run, sums, own, index, weights, own_scales)
                 for token, total in zip(tokens, sums, strict=True):
                     totals[token] = total
 
@@ -80,10 +82,16 @@ def _multiply_block(reader: Reader, records: Pointer, count: Index, totals: Arra
         results[token], totals[token] = result, 0
 
 
-def _add_sub_block(
-    target: Target, run: Run, totals: list[Value], records: list[Pointer], index: Value, weights: list[Value], scale: Value
+def _add_products(
+    target: Target,
+    run: Run,
+    totals: list[Value],
+    records: list[Pointer],
+    index: Value,
+    weights: list[Value],
+    scales: list[Value],
 ) -> list[Value]:
-    """Adds `scale * sum(weight * activation)` to each token's total."""
+    """Adds `scale * weight * activation` to each token's total, for the 32 weights with this `index` in the block."""
     values = [record + index * (4 * len(weights)) for record in records]
     for first in range(0, len(weights), run.vectors):
         partials = [constant(target.vector(I32), 0)] * len(records)
@@ -96,7 +104,8 @@ def _add_sub_block(
                 target.accumulate(partial, weights[i], target.broadcast(source + 4 * i, I8))
                 for partial, source in zip(partials, values, strict=True)
             ]
-        totals = [target.add_scaled(total, partial, scale[first // run.vectors]) for total, partial in zip(totals, partials, strict=True)]
+        scale = scales[first * len(scales) // len(weights)]
+        totals = [target.add_scaled(total, partial, scale) for total, partial in zip(totals, partials, strict=True)]
     return totals
 
 

@@ -47,8 +47,8 @@ class Pool:
         if not lock:
             return False
         _acquire_lock(lock, 1)  # a sleeper waits to take it a second time
-        fields = {scheduler.POOL: self.address, scheduler.INDEX: index, scheduler.LOCK: lock, scheduler.ASLEEP: 0}
-        for offset, value in fields.items():
+        self._memory[seat : seat + scheduler.SEAT_SIZE] = 0
+        for offset, value in (scheduler.POOL, self.address), (scheduler.INDEX, index), (scheduler.LOCK, lock):
             self._set(seat + offset, value)
         return index == 0 or _start_thread(scheduler.serve.address(PORTABLE), self.address + seat) != -1
 

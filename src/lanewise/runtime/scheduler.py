@@ -1,8 +1,9 @@
 """The pool's native code: the caller's side, which runs a plan, and the workers' side.
 
-The caller posts a step as a *ticket*: one word, holding how many threads may join and how many items are left. Threads
-take bands of items from it by compare-and-swap, and read the step only once they hold a band. So a worker that wakes
-late finds nothing and touches nothing, and the caller never waits for one that has not started.
+The caller deals a step's items out in equal ranges, and posts each as a *ticket* at a thread's seat: one word, holding
+how many threads may join and how many items are left. A thread takes bands from its own ticket by compare-and-swap,
+then from the others', and reads the step only once it holds a band. So a worker that wakes late finds nothing and
+touches nothing, and the caller never waits for one that has not started.
 """
 
 from collections.abc import Callable
@@ -23,12 +24,12 @@ from lanewise.compiler import (
     minimum,
     when,
 )
-from lanewise.compiler.system import ieee_float_mode, pause
+from lanewise.compiler.system import fence, ieee_float_mode, pause
 
 # Byte offsets in a step, in the pool, and in a thread's seat. The caller has seat 0.
 KERNEL, BEGIN, END, GRAIN, ARGUMENT_COUNT, ARGUMENTS = range(0, 48, 8)
-TICKET, STEP, LEAST_BAND, UNFINISHED, BUSY, ACQUIRE, RELEASE, SEATS = 0, 8, 16, 128, 256, 264, 272, 384
-POOL, INDEX, LOCK, ASLEEP, SEAT_SIZE = 0, 8, 16, 24, 128
+UNFINISHED, BUSY, ACQUIRE, RELEASE, SEATS = 0, 128, 256, 264, 384
+POOL, INDEX, LOCK, ASLEEP, TICKET, STEP, RANGE_END, LEAST_BAND, SEAT_SIZE = 0, 8, 16, 24, 128, 136, 144, 152, 256
 
 _THREADS_SHIFT = 48
 _ITEMS = (1 << _THREADS_SHIFT) - 1
@@ -64,27 +65,31 @@ def _has_work(ticket: Value, index: Index) -> Value:
     return (ticket & _ITEMS).differs(0) & (ticket >> _THREADS_SHIFT > index)
 
 
-def _take_bands(pool: Pointer, index: Index) -> None:
-    """Bands shrink as the step nears its end, so that the threads finish together."""
-    with forever() as break_if:
-        ticket = (pool + TICKET).atomic_load()
-        break_if(~_has_work(ticket, index))
-        left, threads = ticket & _ITEMS, ticket >> _THREADS_SHIFT
-        band = minimum(left, maximum(left // (2 * threads), (pool + LEAST_BAND).atomic_load()))
-        with when((pool + TICKET).compare_and_swap(ticket, ticket - band)):
-            step = (pool + STEP).load_pointer()
-            first = (step + END).load(I64) - left
-            (step + KERNEL).load_pointer().call(step + ARGUMENTS, first, first + band)
-            with when((pool + UNFINISHED).atomic_update("sub", band).equals(band)):
-                _wake(pool, _seat(pool, 0))
+def _take_bands(pool: Pointer, index: Index, team: Value) -> None:
+    """Bands shrink as a range nears its end, so that the threads finish together."""
+    finished = Variable(constant(I64, 0))
+    for turn in loop(team):
+        seat = _seat(pool, (index + turn) % team)
+        with forever() as break_if:
+            ticket = (seat + TICKET).atomic_load()
+            break_if(~_has_work(ticket, index))
+            left = ticket & _ITEMS
+            band = minimum(left, maximum(left // 4, (seat + LEAST_BAND).atomic_load()))
+            with when((seat + TICKET).compare_and_swap(ticket, ticket - band)):
+                step, first = (seat + STEP).load_pointer(), (seat + RANGE_END).load(I64) - left
+                (step + KERNEL).load_pointer().call(step + ARGUMENTS, first, first + band)
+                finished.value += band
+    with when(finished.value > 0), when((pool + UNFINISHED).atomic_update("sub", finished.value).equals(finished.value)):
+        _wake(pool, _seat(pool, 0))
 
 
 @Kernel
 def serve(target: Target, *, pool: Pointer, index: Value) -> None:
     """A worker's whole life. Its arguments are the start of its seat."""
+    seat = _seat(pool, index)
     with ieee_float_mode(target), forever():
-        _wait_until(target, pool, _seat(pool, index), lambda: _has_work((pool + TICKET).atomic_load(), index))
-        _take_bands(pool, index)
+        _wait_until(target, pool, seat, lambda: _has_work((seat + TICKET).atomic_load(), index))
+        _take_bands(pool, index, (seat + TICKET).atomic_load() >> _THREADS_SHIFT)
 
 
 @Kernel
@@ -101,15 +106,19 @@ def run_plan(target: Target, *, pool: Pointer, threads: Value, eager: Value, siz
         # While another caller has the pool, this one works alone.
         with when(team > 1), when((pool + BUSY).compare_and_swap(0, 1)):
             shared.value = constant(I64, 1)
-            (pool + STEP).store(step)
-            (pool + LEAST_BAND).store((grain + 3) // 4)
             (pool + UNFINISHED).store(end - begin)
-            (pool + TICKET).atomic_update("xchg", team << _THREADS_SHIFT | end - begin)
+            for index in loop(team):
+                seat, first, stop = _seat(pool, index), *((end - begin) * i // team for i in (index, index + 1))
+                (seat + STEP).store(step)
+                (seat + RANGE_END).store(begin + stop)
+                (seat + LEAST_BAND).store((grain + 3) // 4)
+                (seat + TICKET).publish(team << _THREADS_SHIFT | stop - first)
+            fence()  # a worker that is falling asleep either sees its ticket, or is seen to be asleep
             with when(eager.differs(0) | (grains >= _GRAINS_WORTH_A_WAKE)):
                 for index in loop(1, team):
                     _wake(pool, _seat(pool, index))
-            _take_bands(pool, 0)
+            _take_bands(pool, 0, team)
             _wait_until(target, pool, _seat(pool, 0), lambda: (pool + UNFINISHED).atomic_load().equals(0))
-            (pool + BUSY).atomic_update("xchg", 0)
+            (pool + BUSY).publish(0)
         with when(shared.value.equals(0) & (begin < end)):
             (step + KERNEL).load_pointer().call(step + ARGUMENTS, begin, end)

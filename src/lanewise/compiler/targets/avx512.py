@@ -12,6 +12,7 @@ class Avx512(Avx2):
     name = "avx512"
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "avx512vbmi", "gfni")
     lanes = 16
+    long_run = 4
     centred_runs = (Run(8, 128), Run(4, 128))
     register_table_size = 2048
 

@@ -34,6 +34,7 @@ class Target:
     lanes = 8  # rows in a panel
     unrolled_tokens = 1  # up to here, each token count has a kernel of its own; above it they share one
     interleaved_tokens = 1  # whose sums advance in turn, to hide each other's latency
+    long_run = 8  # vectors in a run whose latency is worth hiding even in a loop over tokens
     centred_runs = (Run(4, 32), Run(2, 64))  # the true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16
     register_table_size = 0  # the most bytes of codebook that `look_up` is worth using for
     gathers = False

@@ -160,16 +160,17 @@ class ScalarLookup(Lookup):
         target = self.target
         staged = self.staged + (step * GROUPS_IN_STEP + group) * (2 * target.width)
         first, second = ((staged + half * target.width).load(target.vector(U32)) for half in range(2))
+        planes = [deinterleave(first, second, plane).view(U8) for plane in range(2)]
         vector, part = divmod(group, self.groups_in_vector)
         self._stage(step * (GROUPS_IN_STEP // self.groups_in_vector) + vector, part)
-        return [deinterleave(first, second, plane).view(U8) for plane in range(2)]
+        return planes
 
     def _stage(self, vector: Index, part: int) -> None:
         """Looks up one group of every row. A row's two lanes are built in one 64-bit register."""
         target, count, pairs = self.target, self.entries_in_group, nibble_pairs(self.codebook)
         size = pairs.shape[2]
-        # One copy of the codebook for each place that an entry can have in the register.
-        tables = table(np.stack([np.pad(pairs, [(0, 0), (0, 0), (k * size, 4 - (k + 1) * size)]) for k in range(count)]))
+        # Entries have the first place in the register, with zeros round them: loading one early moves it up.
+        entries = table(np.pad(pairs, [(1, 0), (0, 0), (0, 4 - size)]))
         bits, two_indices = (16, U32) if self.layout.high_indices else (8, U16)
         indices = self.indices + vector * (bits // 8 * target.width) + part * count * bits // 8
         staged = self.staged + (vector * self.groups_in_vector + part) * (2 * target.width)
@@ -183,8 +184,8 @@ class ScalarLookup(Lookup):
         for slot in range(target.lanes):
             fetched, following = following, fetch(slot + 1) if slot + 1 < target.lanes else []  # hides its latency
             found = [index.to(I64) for two in fetched for index in (two & (1 << bits) - 1, two >> bits)]
-            entries = ((tables + index * 8 + k * 8 * len(pairs)).load(U64) for k, index in enumerate(found))
-            (staged + 8 * slot).store(reduce(or_, entries))
+            words = [(entries + index * 8 + (8 - k * size)).load(U64) for k, index in enumerate(found)]
+            (staged + 8 * slot).store(reduce(or_, map(or_, words[::2], words[1::2])))
 
 
 def choose_lookup(target: Target, layout: Layout) -> Lookup:
