@@ -94,11 +94,15 @@ def _model_workloads(path: Path, formats: list[str], places: tuple[str, ...]) ->
 def _print_cells(cells: list[Cell], peers: list[str]) -> None:
     def row(cell: Cell) -> list[str]:
         ours = [cell.place, cell.format, cell.layout, str(cell.tokens), f"{cell.ns_per_row:.0f}"]
-        theirs = [f"{time.ns_per_row:.0f}{'r' if time.route == 'repacked' else ' '}" if time else "-" for time in cell.peers]
+        theirs = [
+            f"{time.ns_per_row:.0f}{'r' if time.route == 'repacked' else ' '}" if time else "-" for time in cell.peers
+        ]
         ratio = [f"{cell.ratio:.2f}x" if cell.ratio else "-"] if peers else []
         return [*ours, f"{cell.gb_per_second:.1f}", *theirs, *ratio]
 
     headers = ["weights in", "format", "layout", "tokens", "ns/row", "GB/s", *peers, *(["ratio"] if peers else [])]
     print_table(headers, map(row, cells), text_columns=3)
     if peers:
-        console().print("Each peer is on its faster route (r: repacked). The ratio is the fastest peer's time over ours.")
+        console().print(
+            "Each peer is on its faster route (r: repacked). The ratio is the fastest peer's time over ours."
+        )

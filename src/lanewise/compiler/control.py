@@ -1,6 +1,6 @@
 """Control flow in the vector language. The body of each construct is traced once."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from lanewise.compiler.emitter import current
@@ -35,17 +35,24 @@ def forever() -> Iterator[Callable[[Value], None]]:
     _jump(top, then_start=done)
 
 
+@contextmanager
+def _while_repeating() -> Iterator[Callable[[Value], None]]:
+    """A loop with one branch. Gives `repeat_if(condition)`, which must end the body."""
+    top, done = current().name(), current().name()
+    _jump(top, then_start=top)
+    yield lambda condition: current().statement(f"br {condition}, label %{top}, label %{done}\n{done}:")
+
+
 def loop(start: Index, stop: Index | None = None) -> Iterator[Value]:
     """`range`, as a loop in the kernel. The range must not be empty: the test comes after the body."""
     if stop is None:
         start, stop = 0, start
     counter = Variable(coerce(I64, start))
-    top, done = current().name(), current().name()
-    _jump(top, then_start=top)
-    index = counter.value
-    yield index
-    counter.value = following = index + 1
-    current().statement(f"br {following < stop}, label %{top}, label %{done}\n{done}:")
+    with _while_repeating() as repeat_if:
+        index = counter.value
+        yield index
+        counter.value = following = index + 1
+        repeat_if(following < stop)
 
 
 def each(count: Index) -> Iterable[Index]:
@@ -53,14 +60,26 @@ def each(count: Index) -> Iterable[Index]:
     return loop(count) if isinstance(count, Value) else range(count)
 
 
-def in_batches(count: Index, size: int) -> Iterator[list[Index]]:
-    """`each`, up to `size` indices at a time. A count that is not known while tracing must be at least `size`."""
+def _new_block() -> None:
+    """Emits no instruction, but ends LLVM's basic block: its compile time grows faster than a block's length."""
+    following = current().name()
+    current().statement(f'callbr void asm sideeffect "", ""() to label %{following} []\n{following}:')
+
+
+def in_batches(count: Index, size: int) -> Iterator[Sequence[Index]]:
+    """`each`, up to `size` indices at a time."""
     if not isinstance(count, Value):
         batches = -(-count // size)
-        yield from (list(range(count * i // batches, count * (i + 1) // batches)) for i in range(batches))
+        for i in range(batches):
+            yield range(count * i // batches, count * (i + 1) // batches)
+            if batches > 1:
+                _new_block()
         return
-    for batch in loop(count // size):
-        yield [batch * size + i for i in range(size)]
-    if size > 1:
-        with when((count % size).differs(0)):
-            yield from ([index] for index in loop(count - count % size, count))
+    done = Variable(coerce(I64, 0))
+    while size:  # what whole batches leave over goes in batches of half the size
+        with when(done.value + size <= count), _while_repeating() as repeat_if:
+            first = done.value
+            yield [first + i for i in range(size)]
+            done.value = first + size
+            repeat_if(first + 2 * size <= count)
+        size //= 2

@@ -1,6 +1,7 @@
 """LLVM itself: turns IR into an object file, and loads object files into this process."""
 
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 from lanewise.compiler.emitter import ENTRY_POINT
 
 lock = threading.RLock()  # LLVM's global context is not thread-safe
+if hasattr(os, "register_at_fork"):  # a child must not start with another thread's compilation half done
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 class Machine(NamedTuple):
@@ -32,12 +35,16 @@ def binding() -> Any:
 
 
 def _target_machine(machine: Machine) -> Any:
-    return binding().Target.from_triple(machine.triple).create_target_machine(
-        cpu="generic",
-        features=",".join("+" + feature for feature in (*machine.features, *machine.tuning)),
-        opt=2,
-        reloc="pic",
-        codemodel="jitdefault" if sys.platform == "win32" else "default",
+    return (
+        binding()
+        .Target.from_triple(machine.triple)
+        .create_target_machine(
+            cpu="generic",
+            features=",".join("+" + feature for feature in (*machine.features, *machine.tuning)),
+            opt=2,
+            reloc="pic",
+            codemodel="jitdefault" if sys.platform == "win32" else "default",
+        )
     )
 
 

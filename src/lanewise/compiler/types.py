@@ -1,15 +1,17 @@
 """The types of the vector language: scalars such as `I32`, and vectors of them such as `U8[32]`."""
 
 import struct
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 
-class Type(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Type:
     kind: Literal["signed", "unsigned", "float"]
     bits: int
     length: int = 1
 
-    def __getitem__(self, length: int) -> "Type":  # type: ignore[override]
+    def __getitem__(self, length: int) -> "Type":
         return Type(self.kind, self.bits, length)
 
     def __str__(self) -> str:

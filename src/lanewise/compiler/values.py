@@ -90,7 +90,9 @@ class Value:
     def view(self, element: Type) -> Value:
         """The same bits, cut into other elements."""
         result = element[self.type.bits * self.type.length // element.bits]
-        return Value(result, self.name) if str(result) == str(self.type) else emit(result, f"bitcast {self} to {result}")
+        return (
+            Value(result, self.name) if str(result) == str(self.type) else emit(result, f"bitcast {self} to {result}")
+        )
 
     def to(self, element: Type) -> Value:
         """Each element converted. Integers are truncated or extended; a float must be in the integer's range."""

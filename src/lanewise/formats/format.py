@@ -73,7 +73,7 @@ class Codebook:
 
         grid = getattr(gguf.quants, self.grid_name)
         grid.init_grid()
-        levels = np.searchsorted(self.magnitudes, grid.grid[0, 0]).astype(np.uint8)
+        levels: NDArray[np.uint8] = np.searchsorted(self.magnitudes, grid.grid[0, 0]).astype(np.uint8)
         assert levels.shape == (1 << self.indices.shape[1], self.entry_size), "the grid does not fit the indices"
         assert np.array_equal(np.take(self.magnitudes, levels), grid.grid[0, 0]), "the grid has other magnitudes"
         assert len(np.unique(levels, axis=0)) == len(levels), "equal entries could not be told apart when unpacking"
@@ -82,7 +82,11 @@ class Codebook:
     @property
     def values(self) -> Mapping[int, int]:
         """A signed level's code mirrors about 7.5, so that inverting its four bits negates it."""
-        return {(8 + level) ^ flip: -size if flip else size for level, size in enumerate(self.magnitudes) for flip in (0, 15)}
+        return {
+            (8 + level) ^ flip: -size if flip else size
+            for level, size in enumerate(self.magnitudes)
+            for flip in (0, 15)
+        }
 
     @property
     def parts(self) -> list[Bits]:

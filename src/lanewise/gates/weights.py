@@ -23,7 +23,7 @@ class Weights(NamedTuple):
 
     @property
     def cols(self) -> int:
-        return self.raw.shape[1] // find_format(self.format).block_bytes * BLOCK
+        return int(self.raw.shape[1]) // find_format(self.format).block_bytes * BLOCK
 
 
 def set_bits(blocks: NDArray[np.uint8], bits: Bits, numbers: NDArray[np.integer] | int) -> None:

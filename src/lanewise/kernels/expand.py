@@ -49,9 +49,9 @@ def contract(target: Target, format: Format, *, begin: Value, end: Value, compac
         for stream, words in zip(layout.signs, signs, strict=True):
             stream.write_all(target, block, [words[step] for step in range(STEPS)])
         indices = _find(choose_lookup(target, layout), levels)
-        for stream, found in zip((layout.low_indices, layout.high_indices), indices, strict=True):
-            if stream:
-                stream.write_all(target, block, [found[vector] for vector in range(len(stream.bits))])
+        for part, found in zip((layout.low_indices, layout.high_indices), indices, strict=True):
+            if part:
+                part.write_all(target, block, [found[vector] for vector in range(len(part.bits))])
 
 
 def _find(lookup: Lookup, levels: list[Array]) -> list[Array]:
@@ -71,7 +71,7 @@ def _find(lookup: Lookup, levels: list[Array]) -> list[Array]:
         source = entry * size // 4 * target.width + entry * size % 4
         destination = entry // 4 * target.width + entry % 4
         for lane in range(target.lanes):
-            low, high = ((plane.start + source + 4 * lane).load(U8._replace(bits=8 * size)).to(I64) for plane in levels)
+            low, high = ((plane.start + source + 4 * lane).load(U8 if size == 1 else U16).to(I64) for plane in levels)
             index = (table(by_key) + (low | high << shift) * 2).load(U16)
             for byte, array in enumerate(found):
                 (array.start + destination + 4 * lane).store((index >> 8 * byte).to(U8))

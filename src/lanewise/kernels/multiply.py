@@ -1,6 +1,22 @@
 """The microkernel: panels of any format times int8 activations, for any target and token count."""
 
-from lanewise.compiler import F32, I8, I16, I32, Array, Index, Kernel, Pointer, Run, Target, Value, constant, each, in_batches, loop
+from lanewise.compiler import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Array,
+    Index,
+    Kernel,
+    Pointer,
+    Run,
+    Target,
+    Value,
+    constant,
+    each,
+    in_batches,
+    loop,
+)
 from lanewise.kernels.output import store_rows
 from lanewise.kernels.panels.encoding import choose_encoding
 from lanewise.kernels.panels.layout import STEPS, Layout

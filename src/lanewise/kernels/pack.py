@@ -25,7 +25,7 @@ def pack(
         regroup(
             target,
             layout,
-            lambda lane: start + minimum(first + lane, rows - 1) * raw_stride,  # noqa: B023
+            lambda lane: start + minimum(first + lane, rows - 1) * raw_stride,
             body + index * layout.block_size(target),
             halves + index * layout.halves_size(target),
         )
@@ -50,7 +50,7 @@ def unpack(
         ungroup(
             target,
             layout,
-            lambda lane: start + (first + lane) * raw_stride,  # noqa: B023
+            lambda lane: start + (first + lane) * raw_stride,
             minimum(rows - first, target.lanes),
             body + index * layout.block_size(target),
             halves + index * layout.halves_size(target),

@@ -46,7 +46,9 @@ def peak_bits(vectors: list[Value]) -> Value:
 
 
 @Kernel
-def quantize(target: Target, *, begin: Value, end: Value, x: Pointer, x_stride: Value, tokens: Value, records: Pointer):
+def quantize(
+    target: Target, *, begin: Value, end: Value, x: Pointer, x_stride: Value, tokens: Value, records: Pointer
+) -> None:
     """An item is a record."""
     for item in loop(begin, end):
         source = x + item % tokens * x_stride + item // tokens * (4 * BLOCK)

@@ -34,7 +34,10 @@ def swiglu(
     for index in loop((end - begin + band - 1) // band):
         first = begin + index * band
         stop = minimum(first + band, end)
-        for kernel, body, halves, product in (gate_kernel, gate_body, gate_halves, gate), (up_kernel, up_body, up_halves, up):
+        for kernel, body, halves, product in (
+            (gate_kernel, gate_body, gate_halves, gate),
+            (up_kernel, up_body, up_halves, up),
+        ):
             multiply.call(
                 kernel,
                 first,

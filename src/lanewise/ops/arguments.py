@@ -17,37 +17,37 @@ def check_matrix(matrix: Matrix, name: str) -> Panels:
     return matrix._panels
 
 
-def check_input(x: ArrayLike, cols: int) -> NDArray[np.float32]:
-    """`x` as float32, `[..., cols]`."""
-    array = x if type(x) is np.ndarray else np.asarray(x)
-    if array.dtype != FLOAT32:
-        if array.dtype.kind != "f":
-            raise TypeError(f"x must have a floating-point dtype, not {array.dtype}")
-        array = array.astype(FLOAT32, order="C")
-    if array.shape[-1:] != (cols,):
-        raise ValueError(f"x has shape {array.shape}, but its last axis must match the matrix's {cols} columns")
-    return array
+def check_input(x: ArrayLike) -> NDArray[np.float32]:
+    """`x` as contiguous float32."""
+    if type(x) is np.ndarray and x.dtype is FLOAT32 and x.flags.c_contiguous:
+        return x
+    array = np.asarray(x)
+    if array.dtype.kind != "f":
+        raise TypeError(f"x must have a floating-point dtype, not {array.dtype}")
+    return np.asarray(array, FLOAT32, order="C")
 
 
-def check_rows(rows: slice, total: int) -> tuple[int, int]:
-    """The first row, and how many there are."""
+def check_rows(rows: slice, total: int) -> range:
     if not isinstance(rows, slice):
         raise TypeError(f"rows must be a slice, not {type(rows).__name__}")
-    start, stop, stride = rows.indices(total)
-    if stride != 1:
-        raise ValueError(f"rows must be a slice with a step of 1, not {stride}")
-    return start, max(0, stop - start)
+    wanted = range(total)[rows]
+    if wanted.step != 1:
+        raise ValueError(f"rows must be a slice with a step of 1, not {wanted.step}")
+    return wanted
 
 
-def check_out(out: NDArray[np.float32], shape: tuple[int, ...]) -> None:
+def check_out(out: NDArray[np.float32], shape: tuple[int, ...]) -> bool:
+    """Returns whether a kernel can write straight into it."""
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
     if out.dtype != FLOAT32:
         raise TypeError(f"out must have dtype float32, not {out.dtype}")
     if out.shape != shape:
         raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
-    if not out.flags.writeable:
+    flags = out.flags
+    if not flags.writeable:
         raise ValueError("out is read-only")
+    return flags.c_contiguous
 
 
 def check_precision(precision: str) -> None:

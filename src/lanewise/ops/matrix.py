@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from lanewise.compiler.targets import choose_target
 from lanewise.formats import BLOCK, Format, find_format
 from lanewise.kernels.panels.layout import find_layout
 from lanewise.ops.panels import Panels
-from lanewise.runtime import aligned_bytes, run, thread_count
+from lanewise.runtime import Plan, aligned_bytes, thread_count
 
 
 class Matrix:
@@ -112,7 +111,7 @@ class Matrix:
                 for panels, part in zip(self._stack, out, strict=True)
                 for i, row in enumerate(indices.ravel().tolist())
             ]
-        run([*chain.from_iterable(steps)], thread_count(None))
+        Plan(steps).run(thread_count(None))
         return out[0] if self._panels else out
 
 

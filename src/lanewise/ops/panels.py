@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Hashable
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,12 +13,12 @@ from lanewise.compiler import CACHE_LINE, Kernel, Target
 from lanewise.formats import BLOCK
 from lanewise.kernels.dequantize import dequantize
 from lanewise.kernels.expand import contract, expand
-from lanewise.kernels.multiply import MAX_TOKENS, multiply
 from lanewise.kernels.pack import pack, unpack
 from lanewise.kernels.panels.layout import Layout, find_layout
-from lanewise.runtime import address, aligned_bytes, run, step
+from lanewise.runtime import Plan, Step, address, aligned_bytes
 
 _REGROUP_WORK = 16  # regrouping a byte takes about as long as multiplying it by this many tokens
+_serials = itertools.count()
 
 
 class Panels:
@@ -26,24 +30,23 @@ class Panels:
         self.panel_size = blocks * layout.block_size(target)
         self.body = address(memory)
         self.halves = self.body + self.count * self.panel_size
-        self._multipliers = [0] * (MAX_TOKENS + 1)
+        self.all_rows = range(rows)
+        self.plans: dict[Hashable, Any] = {}  # recorded for the shapes that it has been called with
+        self.serial = next(_serials)  # names it in another matrix's plans, without keeping it alive
 
     @staticmethod
     def size(target: Target, layout: Layout, rows: int, blocks: int) -> int:
         exact = -(-rows // target.lanes) * blocks * (layout.block_size(target) + layout.halves_size(target))
         return -(-exact // CACHE_LINE) * CACHE_LINE
 
-    def multiplier(self, tokens: int) -> int:
-        """The address of the `multiply` kernel for this many tokens."""
-        if not (kernel := self._multipliers[tokens]):
-            unrolled = tokens if tokens <= self.target.unrolled_tokens else None
-            kernel = self._multipliers[tokens] = multiply.address(self.target, self.layout, unrolled)
-        return kernel
+    def covering(self, rows: range) -> tuple[int, int]:
+        """The panels that have these rows: the first, and the one after the last."""
+        return rows.start // self.lanes, -(-rows.stop // self.lanes)
 
     def fill(self, raw: NDArray[np.uint8], threads: int) -> None:
         """`raw` is [rows, row_bytes], with the bytes of a row adjacent."""
         compact = self._compact()
-        run(compact._regroup(pack, raw) + self._convert(expand, compact), threads)
+        Plan([compact._regroup(pack, raw), *self._convert(expand, compact)]).run(threads)
         if compact is not self:
             self._halves()[:] = compact._halves()
 
@@ -51,14 +54,16 @@ class Panels:
         compact = self._compact()
         if compact is not self:
             compact._halves()[:] = self._halves()
-        run(self._convert(contract, compact) + compact._regroup(unpack, raw), threads)
+        Plan([*self._convert(contract, compact), compact._regroup(unpack, raw)]).run(threads)
 
-    def dequantize_step(self, first_row: int, out: NDArray[np.float32]) -> tuple[int, ...]:
+    def dequantize_step(self, first_row: int, out: NDArray[np.float32]) -> Step:
         """Fills the contiguous `out` with rows from `first_row` on."""
-        kernel, rows = dequantize.address(self.target, self.layout), len(out)
-        begin, end = first_row // self.lanes, -(-(first_row + rows) // self.lanes)
-        arguments = self.body, self.halves, self.blocks, address(out), first_row, rows
-        return step(kernel, begin, end, _REGROUP_WORK * self.panel_size, *arguments)
+        kernel, panels = (
+            dequantize.address(self.target, self.layout),
+            self.covering(range(first_row, first_row + len(out))),
+        )
+        arguments = self.body, self.halves, self.blocks, address(out), first_row, len(out)
+        return Step(kernel, *panels, _REGROUP_WORK * self.panel_size, arguments)
 
     def _compact(self) -> Panels:
         """These panels if they are compact, or else room for them."""
@@ -70,13 +75,15 @@ class Panels:
     def _halves(self) -> NDArray[np.uint8]:
         return self.memory[self.halves - self.body :][: self.count * self.blocks * self.layout.halves_size(self.target)]
 
-    def _regroup(self, kernel: Kernel, raw: NDArray[np.uint8]) -> tuple[int, ...]:
+    def _regroup(self, kernel: Kernel, raw: NDArray[np.uint8]) -> Step:
         arguments = self.body, self.halves, self.blocks, address(raw), raw.strides[0], self.rows
-        return step(kernel.address(self.target, self.layout), 0, self.count, _REGROUP_WORK * self.panel_size, *arguments)
+        return Step(kernel.address(self.target, self.layout), 0, self.count, _REGROUP_WORK * self.panel_size, arguments)
 
-    def _convert(self, kernel: Kernel, compact: Panels) -> tuple[int, ...]:
+    def _convert(self, kernel: Kernel, compact: Panels) -> list[Step]:
         if compact is self:
-            return ()
-        work = _REGROUP_WORK * self.layout.block_size(self.target)
-        blocks = self.count * self.blocks
-        return step(kernel.address(self.target, self.layout.format), 0, blocks, work, compact.body, self.body)
+            return []
+        compiled, work = (
+            kernel.address(self.target, self.layout.format),
+            _REGROUP_WORK * self.layout.block_size(self.target),
+        )
+        return [Step(compiled, 0, self.count * self.blocks, work, (compact.body, self.body))]

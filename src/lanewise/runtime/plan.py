@@ -1,24 +1,46 @@
-"""Plans: kernel calls written down as int64 words, and run in one native call that releases the GIL."""
+"""Plans: kernel calls recorded once, then run natively with the GIL released."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import pairwise
 from struct import Struct
 from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
 
 from lanewise.compiler.targets import PORTABLE
+from lanewise.runtime.arrays import address, aligned_bytes
 from lanewise.runtime.pool import POOL
-from lanewise.runtime.scheduler import run_plan
+from lanewise.runtime.scheduler import MAX_ARGUMENTS, run_plan
 
-# A step's work is counted in bytes handled, where multiplying by one more token counts as handling them again.
-_LEAST_WORK_FOR_A_THREAD = 1 << 19  # some microseconds
+# Work is counted in bytes handled, where multiplying by one more token counts as handling them again.
+_WORK_FOR_A_THREAD = 1 << 19  # some microseconds: any less is done sooner alone
+_WORK_BETWEEN_RETURNS = 1 << 31  # some tens of milliseconds: Python must get to see a Ctrl-C
 _BUSY_GAP = 200e-6  # seconds; calls that come closer together than this keep the workers awake
 _last_finish = 0.0
 
 
-def step(kernel: int, begin: int, end: int, work: int, *arguments: int) -> tuple[int, ...]:
-    """The kernel at this address, on items `begin` up to `end`, each of which is this much `work`."""
-    return kernel, begin, end, _LEAST_WORK_FOR_A_THREAD // (work + 1) + 1, len(arguments), *arguments
+class Input(NamedTuple):
+    """An argument that is not known until the plan runs: one of its inputs, plus an offset."""
+
+    number: int
+    offset: int = 0
+
+
+WORKSPACE = -1  # as an input's number: aligned memory that is the plan's own while it runs
+_spare_workspaces: list[tuple[int, int, object]] = []  # size, address and owner; fresh memory is slow to touch
+
+
+class Step(NamedTuple):
+    """The kernel at an address, on items `begin` up to `end`, each of which is this much `work`."""
+
+    kernel: int
+    begin: int
+    end: int
+    work: int
+    arguments: Sequence[int | Input]
 
 
 @cache
@@ -26,18 +48,44 @@ def _runner() -> Callable[[bytes], None]:
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(run_plan.address(PORTABLE))
 
 
-@lru_cache(maxsize=64)
-def _packer(words: int) -> Callable[..., bytes]:
-    return Struct(f"{4 + words}q").pack
+def _in_pieces(step: Step) -> Iterator[Step]:
+    items = _WORK_BETWEEN_RETURNS // (step.work + 1) + 1
+    for begin in range(step.begin, step.end, items):
+        yield step._replace(begin=begin, end=min(begin + items, step.end))
 
 
-def run(steps: Sequence[int], threads: int) -> None:
-    """Runs steps, laid end to end, in order. The caller keeps alive all the memory that they point to."""
-    global _last_finish
-    size = len(steps)
-    if threads == 1:
-        return _runner()(_packer(size)(0, 1, 0, size, *steps))
-    if threads > POOL.size:
-        threads = POOL.grow(threads)
-    _runner()(_packer(size)(POOL.address, threads, perf_counter() - _last_finish < _BUSY_GAP, size, *steps))
-    _last_finish = perf_counter()
+class Plan:
+    """Steps that run in order. Whoever runs them keeps alive all the memory that they point to."""
+
+    def __init__(self, steps: Iterable[Step], inputs: int = 0, workspace: int = 0) -> None:
+        words: list[int] = []
+        stops, work = [0], 0
+        for step in (piece for whole in steps for piece in _in_pieces(whole)):
+            assert len(step.arguments) <= MAX_ARGUMENTS
+            if work > _WORK_BETWEEN_RETURNS:
+                stops, work = [*stops, len(words)], 0
+            work += (step.end - step.begin) * step.work
+            words += step.kernel, step.begin, step.end, _WORK_FOR_A_THREAD // (step.work + 1) + 1, len(step.arguments)
+            for argument in step.arguments:
+                words += (argument.number + 2, argument.offset) if isinstance(argument, Input) else (0, argument)
+        self._words = np.array(words, np.int64)
+        start = address(self._words)
+        self._parts = [(start + 8 * a, 8 * (b - a)) for a, b in pairwise([*stops, len(words)])]
+        self._pack, self._run, self._workspace = Struct(f"5q8x{1 + inputs}q").pack, _runner(), workspace
+
+    def run(self, threads: int, *inputs: int) -> None:
+        global _last_finish
+        if threads > 1 and threads > POOL.size:
+            threads = POOL.grow(threads)
+        try:
+            workspace = _spare_workspaces.pop()
+        except IndexError:
+            workspace = 0, 0, None
+        if workspace[0] < self._workspace:
+            memory = aligned_bytes(self._workspace)
+            workspace = self._workspace, address(memory), memory
+        for steps, size in self._parts:
+            eager = perf_counter() - _last_finish < _BUSY_GAP
+            self._run(self._pack(POOL.address, threads, eager, steps, size, workspace[1], *inputs))
+            _last_finish = perf_counter()
+        _spare_workspaces.append(workspace)

@@ -22,15 +22,17 @@ from lanewise.compiler import (
     loop,
     maximum,
     minimum,
+    scratch,
     when,
 )
 from lanewise.compiler.system import fence, ieee_float_mode, pause
 
 # Byte offsets in a step, in the pool, and in a thread's seat. The caller has seat 0.
-KERNEL, BEGIN, END, GRAIN, ARGUMENT_COUNT, ARGUMENTS = range(0, 48, 8)
+KERNEL, BEGIN, END, GRAIN, ARGUMENTS = range(0, 40, 8)
 UNFINISHED, BUSY, ACQUIRE, RELEASE, SEATS = 0, 128, 256, 264, 384
 POOL, INDEX, LOCK, ASLEEP, TICKET, STEP, RANGE_END, LEAST_BAND, SEAT_SIZE = 0, 8, 16, 24, 128, 136, 144, 152, 256
 
+MAX_ARGUMENTS = 28
 _THREADS_SHIFT = 48
 _ITEMS = (1 << _THREADS_SHIFT) - 1
 _SPINS = 8192  # about 0.2 ms
@@ -79,7 +81,10 @@ def _take_bands(pool: Pointer, index: Index, team: Value) -> None:
                 step, first = (seat + STEP).load_pointer(), (seat + RANGE_END).load(I64) - left
                 (step + KERNEL).load_pointer().call(step + ARGUMENTS, first, first + band)
                 finished.value += band
-    with when(finished.value > 0), when((pool + UNFINISHED).atomic_update("sub", finished.value).equals(finished.value)):
+    with (
+        when(finished.value > 0),
+        when((pool + UNFINISHED).atomic_update("sub", finished.value).equals(finished.value)),
+    ):
         _wake(pool, _seat(pool, 0))
 
 
@@ -92,15 +97,29 @@ def serve(target: Target, *, pool: Pointer, index: Value) -> None:
         _take_bands(pool, index, (seat + TICKET).atomic_load() >> _THREADS_SHIFT)
 
 
+def _fill_in(recorded: Pointer, inputs: Pointer, step: Pointer) -> Value:
+    """Copies a step, working out its arguments: each is recorded as an input's number, and an offset to add.
+
+    Returns the recorded step's size.
+    """
+    step.store(recorded.load(I64[4]))
+    count = (recorded + ARGUMENTS).load(I64)
+    for index in loop(count):
+        number, offset = ((recorded + (ARGUMENTS + 8 + 8 * i) + 16 * index).load(I64) for i in range(2))
+        (step + ARGUMENTS + 8 * index).store((inputs + 8 * number).load(I64) + offset)
+    return ARGUMENTS + 8 + 16 * count
+
+
 @Kernel
-def run_plan(target: Target, *, pool: Pointer, threads: Value, eager: Value, size: Value, rest: Pointer) -> None:
-    """Runs the steps in the `size` words at `rest`. With `eager`, even a short step wakes the workers."""
-    position = Variable(constant(I64, 0))
+def run_plan(
+    target: Target, *, pool: Pointer, threads: Value, eager: Value, steps: Pointer, size: Value, rest: Pointer
+) -> None:
+    """Runs the `size` bytes of `steps`. `rest` is a zero, then the inputs. With `eager`, any step wakes the workers."""
+    position, step = Variable(constant(I64, 0)), scratch(ARGUMENTS + 8 * MAX_ARGUMENTS)
     with ieee_float_mode(target), forever() as break_if:
-        break_if(position.value >= 8 * size)
-        step = rest + position.value
-        begin, end, grain, count = ((step + field).load(I64) for field in (BEGIN, END, GRAIN, ARGUMENT_COUNT))
-        position.value += ARGUMENTS + 8 * count
+        break_if(position.value >= size)
+        position.value += _fill_in(steps + position.value, rest, step)
+        begin, end, grain = ((step + field).load(I64) for field in (BEGIN, END, GRAIN))
         grains = (end - begin) // grain
         team, shared = minimum(threads, grains), Variable(constant(I64, 0))
         # While another caller has the pool, this one works alone.

@@ -47,7 +47,8 @@ class Cell:
 
 def workloads(cached: Weights, matrices: Sequence[Weights], places: Sequence[str]) -> list[Workload]:
     """From RAM, `matrices` are repeated until they are too large for any cache."""
-    many, size = [], 0
+    many: list[Weights] = []
+    size = 0
     for weights in cycle(matrices):
         if size >= RAM_BYTES and len(many) % len(matrices) == 0:
             break
@@ -58,7 +59,7 @@ def workloads(cached: Weights, matrices: Sequence[Weights], places: Sequence[str
 
 def model_matrices(file: GGUFFile) -> dict[str, list[Weights]]:
     """By format, the matrices that there are kernels for. Each expert counts as one."""
-    by_format = defaultdict(list)
+    by_format = defaultdict[str, list[Weights]](list)
     for name, tensor in file.tensors.items():
         if tensor.format in FORMATS and len(tensor.shape) in (2, 3) and tensor.nbytes:
             raw = file.raw(name)
@@ -79,7 +80,12 @@ def layouts_of(format: str, layouts: Sequence[str]) -> list[str]:
 
 
 def measure(
-    workload: Workload, token_counts: Sequence[int], layouts: Sequence[str], target: str, peers: Sequence[Peer], rounds: int
+    workload: Workload,
+    token_counts: Sequence[int],
+    layouts: Sequence[str],
+    target: str,
+    peers: Sequence[Peer],
+    rounds: int,
 ) -> Iterator[list[Cell]]:
     """Yields each token count's cells, one for each layout."""
     matrices, rng = workload.matrices, np.random.default_rng(0)
@@ -97,7 +103,10 @@ def measure(
         _check_same_product(routes)
         times = dict(zip(routes, alternate([route.time for route in routes], rounds), strict=True))
         best = [min((r for r in theirs if r.peer is peer), key=times.__getitem__, default=None) for peer in peers]
-        peer_times = [r and PeerTime(r.peer.name, "repacked" if r.repack else "plain", times[r] / rows * 1e9) for r in best]
+        peer_times = [
+            PeerTime(r.peer.name, "repacked" if r.repack else "plain", times[r] / rows * 1e9) if r else None
+            for r in best
+        ]
         yield [
             Cell(
                 format,
@@ -117,4 +126,6 @@ def _check_same_product(routes: Sequence[Route]) -> None:
     expected, *results = (route.first_result().astype(np.float64) for route in routes)
     for route, result in zip(routes[1:], results, strict=True):
         if not np.linalg.norm(result - expected) <= _SAME_PRODUCT * np.linalg.norm(expected):
-            raise ValueError(f"{route.name} and {routes[0].name} give different products, so their times are not compared")
+            raise ValueError(
+                f"{route.name} and {routes[0].name} give different products, so their times are not compared"
+            )

@@ -6,13 +6,15 @@ from functools import partial
 from lanewise.compiler import CACHE_LINE, I32, Array, Kernel, Pointer, Target, Value, constant, loop
 from lanewise.gates.speed.timing import best_time
 from lanewise.kernels.panels.reader import PREFETCH_DISTANCE
-from lanewise.runtime import address, aligned_bytes, run, step
+from lanewise.runtime import Plan, Step, address, aligned_bytes
 
 _RUN = 4 * CACHE_LINE
 
 
 @Kernel
-def read_memory(target: Target, streams: int, *, begin: Value, end: Value, data: Pointer, size: Value, out: Pointer) -> None:
+def read_memory(
+    target: Target, streams: int, *, begin: Value, end: Value, data: Pointer, size: Value, out: Pointer
+) -> None:
     """An item is a run of bytes from each of `streams` parts of `data`."""
     vector = target.vector(I32)
     seen = Array.of([constant(vector, 0)] * 4)
@@ -33,6 +35,8 @@ def read_bandwidth(target: Target, size: int, rounds: int) -> float:
 
     def reader(streams: int) -> Callable[[], None]:
         kernel = read_memory.address(target, streams)
-        return partial(run, step(kernel, 0, size // streams // _RUN, _RUN, address(data), size, address(out)), 1)
+        return partial(
+            Plan([Step(kernel, 0, size // streams // _RUN, _RUN, (address(data), size, address(out)))]).run, 1
+        )
 
     return size / min(best_time(reader(streams)) for _ in range(rounds) for streams in (1, 2))

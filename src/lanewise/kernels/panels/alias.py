@@ -35,6 +35,8 @@ def deal(heads: NDArray[np.uint8]) -> Alias:
     alias = Alias(entries, heads[entries[:16]].tolist(), heads[entries[-16:]].tolist(), [16 * n - 1 for n in counts])
 
     index, bucket = np.arange(256), np.arange(256) % 16
-    found = np.where(index <= np.take(alias.last_early, bucket), np.take(alias.early, bucket), np.take(alias.late, bucket))
+    found = np.where(
+        index <= np.take(alias.last_early, bucket), np.take(alias.early, bucket), np.take(alias.late, bucket)
+    )
     assert sorted(entries) == list(index) and np.array_equal(found, heads[entries]), "the buckets lose an entry"
     return alias

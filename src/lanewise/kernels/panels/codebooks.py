@@ -37,7 +37,7 @@ def nibble_pairs(codebook: Codebook) -> NDArray[np.uint8]:
     """[entries, 2, entry_size / 4]: the bytes that each entry puts into the two vectors."""
     levels = codebook.levels.reshape(len(codebook.levels), -1, 2, 2)
     assert levels.max() < 8, "a nibble's top bit is for the sign"
-    return (levels[..., 0] | levels[..., 1] << 4).swapaxes(1, 2)
+    return (levels[..., 0] | levels[..., 1] << 4).astype(np.uint8).swapaxes(1, 2)
 
 
 class Lookup:
@@ -94,7 +94,7 @@ class AliasLookup(Lookup):
 
     @cached_property
     def _alias(self) -> Alias:
-        return deal(nibble_pairs(self.codebook)[:, 1, 0] & HEAD_BITS)
+        return deal(nibble_pairs(self.codebook)[:, 1, 0] & np.uint8(HEAD_BITS))
 
     @property
     def entries(self) -> NDArray[np.intp]:
@@ -128,7 +128,9 @@ class GatherLookup(Lookup):
         first, second = found if len(found) == 2 else (found[0] | found[1] << 8, found[2] | found[3] << 8)
         words = 2 * target.lanes
         return [
-            first.view(U16).shuffle((i - i % 2 + plane + i % 2 * words for i in range(words)), second.view(U16)).view(U8)
+            first.view(U16)
+            .shuffle((i - i % 2 + plane + i % 2 * words for i in range(words)), second.view(U16))
+            .view(U8)
             for plane in range(2)
         ]
 

@@ -58,7 +58,9 @@ class Reader:
         """A group's codes, as two vectors of nibbles."""
         target = self.target
         if not self.layout.has_indices:
-            stored = self.layout.codes.locate(target, self.block, 0) + (step * GROUPS_IN_STEP + group) * 2 * target.width
+            stored = (
+                self.layout.codes.locate(target, self.block, 0) + (step * GROUPS_IN_STEP + group) * 2 * target.width
+            )
             return [(stored + half * target.width).load(target.vector(U8)) for half in range(2)]
         if group == 0:
             first, second = (read(step, 0) for read in self._signs)
@@ -68,7 +70,9 @@ class Reader:
                 second |= (parity ^ parity << 4) & 0xF000
             self._step_signs = first, second
         levels = self._lookup.levels(step, group)
-        return [plane ^ target.mirror_masks(signs, group) for plane, signs in zip(levels, self._step_signs, strict=True)]
+        return [
+            plane ^ target.mirror_masks(signs, group) for plane, signs in zip(levels, self._step_signs, strict=True)
+        ]
 
     def weights(self, step: Index, group: int, unsigned: Mapping[int, int]) -> list[Value]:
         """A group's four vectors of bytes: `unsigned[code]` for each weight."""
