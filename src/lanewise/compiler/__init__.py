@@ -4,7 +4,7 @@ from lanewise.compiler.control import each, forever, in_batches, loop, when
 from lanewise.compiler.kernel import Kernel
 from lanewise.compiler.memory import CACHE_LINE, Array, Pointer, Variable, scratch, table
 from lanewise.compiler.targets import Run, Target
-from lanewise.compiler.types import F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, Type
+from lanewise.compiler.types import F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Type
 from lanewise.compiler.values import (
     Index,
     Value,
@@ -20,7 +20,7 @@ from lanewise.compiler.values import (
 )
 
 __all__ = [
-    "CACHE_LINE", "F16", "F32", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64",
+    "CACHE_LINE", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64",
     "Array", "Index", "Kernel", "Pointer", "Run", "Target", "Type", "Value", "Variable",
     "add_neighbours", "coerce", "concatenate", "constant", "deinterleave", "each", "forever", "in_batches",
     "interleave", "loop", "maximum", "minimum", "scratch", "select", "table", "when",

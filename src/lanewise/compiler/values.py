@@ -20,7 +20,7 @@ def _arithmetic(*opcodes: str) -> Callable[[Value, Value | float], Value]:
     by_kind = dict(zip(_KINDS, opcodes, strict=False))
 
     def operator(left: Value, right: Value | float) -> Value:
-        if not isinstance(right, Value) and not left.type.is_float and right == _NEUTRAL.get(opcodes[0]):
+        if not isinstance(right, Value) and (opcodes[0] == "mul" or not left.type.is_float) and right == _NEUTRAL.get(opcodes[0]):
             return left
         left, right = _match(left, right)
         return emit(left.type, f"{by_kind[left.type.kind]} {left}, {right.name}")
@@ -114,7 +114,10 @@ class Value:
 
     def shuffle(self, order: Iterable[int], following: Value | None = None) -> Value:
         """The elements at `order`, counting on into `following`."""
-        indices = constant(I32, list(order))
+        positions = list(order)
+        if len(positions) == 1 and following is None:
+            return self[positions[0]]
+        indices = constant(I32, positions)
         second = f"{self.type} poison" if following is None else following
         return emit(self.type[indices.type.length], f"shufflevector {self}, {second}, {indices}")
 

@@ -1,11 +1,16 @@
-"""The block formats, one declaration each."""
+"""The formats of weights: one declaration each, a file to a family."""
 
-from lanewise.formats import i_quants, k_quants
-from lanewise.formats.format import BLOCK, Bits, Codebook, Codes, Format, Integers
+from lanewise.formats import floating, i_quants, k_quants, legacy, ternary
+from lanewise.formats.format import Bits, BlockFormat, Codebook, Codes, FloatFormat, FloatKind, Floats, Format, Trits
 
-FORMATS = {format.name: format for format in (i_quants.iq3_s(), i_quants.iq3_xxs(), i_quants.iq2_s(), k_quants.q4_k())}
+FORMATS: dict[str, Format] = {
+    format.name: format for family in (legacy, k_quants, i_quants, ternary, floating) for format in family.FORMATS
+}
 
-__all__ = ["BLOCK", "FORMATS", "Bits", "Codebook", "Codes", "Format", "Integers", "find_format"]
+__all__ = [
+    "FORMATS", "Bits", "BlockFormat", "Codebook", "Codes", "FloatFormat", "FloatKind", "Floats", "Format", "Trits",
+    "find_format",
+]  # fmt: skip
 
 
 def find_format(name: str) -> Format:

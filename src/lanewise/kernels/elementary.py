@@ -2,10 +2,17 @@
 
 from math import factorial, log
 
-from lanewise.compiler import F32, I32, Value, maximum, minimum
+from lanewise.compiler import F32, I32, Value, maximum, minimum, select
 
 ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer, ties to even, in a float32's low bits
 _LOG_2_HIGH = 355 / 512  # so short that its product with any exponent is exact
+
+
+def round_to_even(x: Value) -> Value:
+    """The nearest integer, for any float32."""
+    sign = x.view(I32) & -(1 << 31)
+    rounder = (sign | 0x4B000000).view(F32)  # 2 ** 23: from there up, every float32 is an integer
+    return select((x.view(I32) ^ sign) < 0x4B000000, x + rounder - rounder, x)
 
 
 def exp(x: Value) -> Value:

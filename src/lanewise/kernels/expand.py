@@ -2,56 +2,56 @@
 
 import numpy as np
 
-from lanewise.compiler import I64, U8, U16, Array, Kernel, Pointer, Target, Value, constant, loop, table
-from lanewise.formats import BLOCK, Format
+from lanewise.compiler import I64, U8, U16, Array, Kernel, Pointer, Target, Value, constant, loop, minimum, table
+from lanewise.formats import BlockFormat
 from lanewise.kernels.panels.codebooks import Lookup, choose_lookup, nibble_pairs
-from lanewise.kernels.panels.layout import GROUP, GROUPS_IN_STEP, STEPS, Layout, find_layout
+from lanewise.kernels.panels.layout import GROUP, BlockLayout, block_layout
 from lanewise.kernels.panels.reader import Reader
+from lanewise.kernels.panels.stream import Stream, write_streams
+
+Contents = list[tuple[Stream, list[Value]]]
 
 
-def _copy_integers(target: Target, source: Layout, block: Pointer, destination: Layout, other: Pointer) -> None:
-    destination.integers.write_all(target, other, source.integers.read_all(target, block))
+def _scales(reader: Reader, layout: BlockLayout) -> Contents:
+    """The streams that are the same in both layouts."""
+    pairs = zip([*reader.layout.integers, reader.layout.d], [*layout.integers, layout.d], strict=True)
+    return [(new, old.read_all(reader.target, reader.block)) for old, new in pairs if old and new]
 
 
 @Kernel
-def expand(target: Target, format: Format, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer) -> None:
-    source, layout = find_layout(format, "compact"), find_layout(format, "expanded")
-    reader = Reader(target, source, compact, compact, begin, end)
-    for index in loop(begin, end):
-        reader.advance()
-        block = expanded + index * layout.block_size(target)
-        _copy_integers(target, source, reader.block, layout, block)
-        for step in loop(STEPS):
-            codes = layout.codes.locate(target, block, 0) + step * (2 * GROUPS_IN_STEP * target.width)
-            for group in range(GROUPS_IN_STEP):
+def expand(target: Target, format: BlockFormat, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer) -> None:
+    reader, layout = Reader(target, block_layout(format, False), compact, compact, begin), block_layout(format, True)
+    for number in loop(begin, end):
+        reader.open(number, minimum(number + 1, end - 1))
+        block = expanded + number * layout.block_size(target)
+        write_streams(target, block, _scales(reader, layout))
+        for step in reader.steps():
+            for group in range(layout.groups_in_step):
                 for plane, nibbles in enumerate(reader.nibbles(step, group)):
-                    (codes + (2 * group + plane) * target.width).store(nibbles)
+                    layout.codes.locate(target, block, (step * layout.groups_in_step + group) * 2 + plane).store(nibbles)
 
 
 @Kernel
-def contract(target: Target, format: Format, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer) -> None:
-    source, layout = find_layout(format, "expanded"), find_layout(format, "compact")
-    reader = Reader(target, source, expanded, expanded, begin, end)
-    levels = [Array(target.vector(U8), BLOCK // GROUP) for _ in range(2)]
-    signs = [Array(target.vector(U16), STEPS) for _ in range(2)]
-    for index in loop(begin, end):
-        reader.advance()
-        block = compact + index * layout.block_size(target)
-        _copy_integers(target, source, reader.block, layout, block)
-        for step in loop(STEPS):
+def contract(target: Target, format: BlockFormat, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer) -> None:
+    reader, layout = Reader(target, block_layout(format, True), expanded, expanded, begin), block_layout(format, False)
+    levels = [Array(target.vector(U8), format.block // GROUP) for _ in range(2)]
+    signs = [Array(target.vector(U16), layout.steps) for _ in layout.signs]
+    for number in loop(begin, end):
+        reader.open(number, number)
+        for step in reader.steps():
             minus = [constant(target.vector(U16), 0)] * 2
-            for group in range(GROUPS_IN_STEP):
+            for group in range(layout.groups_in_step):
                 for plane, nibbles in enumerate(reader.nibbles(step, group)):
-                    levels[plane][step * GROUPS_IN_STEP + group] = nibbles ^ target.mirror_masks(~nibbles, 3)
+                    levels[plane][step * layout.groups_in_step + group] = nibbles ^ target.mirror_masks(~nibbles, 3)
                     minus[plane] |= (~nibbles.view(U16) & 0x8888) >> 3 - group
-            for plane, stream in enumerate(layout.signs):
-                signs[plane][step] = minus[plane] & (1 << stream.bits.shape[2]) - 1
-        for stream, words in zip(layout.signs, signs, strict=True):
-            stream.write_all(target, block, [words[step] for step in range(STEPS)])
-        indices = _find(choose_lookup(target, layout), levels)
-        for part, found in zip((layout.low_indices, layout.high_indices), indices, strict=True):
-            if part:
-                part.write_all(target, block, [found[vector] for vector in range(len(part.bits))])
+            for words, stream, bits in zip(signs, layout.signs, minus, strict=False):
+                if stream.width == 1:  # each half of the lane keeps the sign of its own half of the step
+                    bits = bits >> constant(U16, [0, 2] * target.lanes)
+                words[step] = bits & (1 << stream.width) - 1
+        streams = [*layout.signs, layout.low_indices, layout.high_indices]
+        found = zip(streams, [*signs, *_find(choose_lookup(target, layout), levels)], strict=True)
+        contents = [(stream, [array[i] for i in range(len(stream.bits))]) for stream, array in found if stream]
+        write_streams(target, compact + number * layout.block_size(target), contents + _scales(reader, layout))
 
 
 def _find(lookup: Lookup, levels: list[Array]) -> list[Array]:

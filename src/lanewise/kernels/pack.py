@@ -1,7 +1,7 @@
-"""From a file's rows to compact panels, and back. An item is a panel."""
+"""From a file's rows to compact panels, and back."""
 
-from lanewise.compiler import Kernel, Pointer, Target, Value, loop, minimum
-from lanewise.kernels.panels.layout import Layout
+from lanewise.compiler import U8, Kernel, Pointer, Target, Value, loop, minimum
+from lanewise.kernels.panels.layout import FloatLayout, Layout
 from lanewise.kernels.panels.regroup import regroup, ungroup
 
 
@@ -9,49 +9,31 @@ from lanewise.kernels.panels.regroup import regroup, ungroup
 def pack(
     target: Target,
     layout: Layout,
+    backwards: bool,
     *,
     begin: Value,
     end: Value,
     body: Pointer,
-    halves: Pointer,
+    aside: Pointer,
     blocks: Value,
     raw: Pointer,
     raw_stride: Value,
     rows: Value,
 ) -> None:
-    """The last row fills the rest of the last panel."""
-    for index in loop(begin * blocks, end * blocks):
-        first, start = index // blocks * target.lanes, raw + index % blocks * layout.format.block_bytes
-        regroup(
-            target,
-            layout,
-            lambda lane: start + minimum(first + lane, rows - 1) * raw_stride,
-            body + index * layout.block_size(target),
-            halves + index * layout.halves_size(target),
-        )
-
-
-@Kernel
-def unpack(
-    target: Target,
-    layout: Layout,
-    *,
-    begin: Value,
-    end: Value,
-    body: Pointer,
-    halves: Pointer,
-    blocks: Value,
-    raw: Pointer,
-    raw_stride: Value,
-    rows: Value,
-) -> None:
-    for index in loop(begin * blocks, end * blocks):
-        first, start = index // blocks * target.lanes, raw + index % blocks * layout.format.block_bytes
-        ungroup(
-            target,
-            layout,
-            lambda lane: start + (first + lane) * raw_stride,
-            minimum(rows - first, target.lanes),
-            body + index * layout.block_size(target),
-            halves + index * layout.halves_size(target),
-        )
+    """An item is a panel. The last row fills the rest of the last panel."""
+    size = layout.format.block_bytes
+    for panel in loop(begin, end):
+        first = panel * target.lanes
+        starts = [raw + minimum(first + lane, rows - 1) * raw_stride for lane in range(target.lanes)]
+        for index in loop(blocks):
+            number, in_rows = panel * blocks + index, [start + index * size for start in starts]
+            block, its_aside = body + number * layout.block_size(target), aside + number * layout.aside_size(target)
+            if isinstance(layout, FloatLayout):
+                for lane, in_row in enumerate(in_rows):
+                    source, destination = (in_row, block + lane * size)[:: -1 if backwards else 1]
+                    destination.store(source.load(U8[size]))
+            elif backwards:
+                present = minimum(rows - first, target.lanes)
+                ungroup(target, layout, lambda lane: in_rows[0] + lane * raw_stride, present, block, its_aside)
+            else:
+                regroup(target, layout, in_rows, block, its_aside)

@@ -48,8 +48,3 @@ def check_out(out: NDArray[np.float32], shape: tuple[int, ...]) -> bool:
     if not flags.writeable:
         raise ValueError("out is read-only")
     return flags.c_contiguous
-
-
-def check_precision(precision: str) -> None:
-    if precision != "int8":
-        raise ValueError(f"unknown precision {precision!r}: the only one is 'int8'")

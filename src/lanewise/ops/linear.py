@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lanewise.ops.arguments import FLOAT32, check_input, check_matrix, check_out, check_precision, check_rows
+from lanewise.ops.arguments import FLOAT32, check_input, check_matrix, check_out, check_rows
 from lanewise.ops.matrix import Matrix
 from lanewise.ops.panels import Panels
+from lanewise.ops.precisions import Precision, choose_precision, fixed_planes
 from lanewise.ops.projection import Projection
 from lanewise.runtime import address, thread_count
 
@@ -28,7 +29,8 @@ def linear(
         rows: a slice of the matrix's rows, to compute only those outputs.
         out: a float32 array to write the result to. It may overlap `x`.
         threads: the most to use. By default LANEWISE_THREADS, or else the usable cores.
-        precision: "int8", the default: activations are rounded to 8 bits, with a scale for each block.
+        precision: "int8" rounds activations to 8 bits, with a scale for each block, and is the default for block
+            formats. "float" is float32 throughout. "fixed", for Q4_K, is exact arithmetic on multiples of 1/1024.
     """
     return _project(x, check_matrix(w, "w"), None, rows, out, threads, precision)
 
@@ -51,6 +53,14 @@ def swiglu(
     return _project(x, first, second, rows, out, threads, precision)
 
 
+def _choose(
+    x: NDArray[np.float32], w: Panels, up: Panels | None, precision: str | None, planes: int
+) -> list[tuple[Panels, Precision]]:
+    if x.shape[-1:] != (w.cols,):
+        raise ValueError(f"x has shape {x.shape}, but its last axis must match the matrix's {w.cols} columns")
+    return [(matrix, choose_precision(matrix, precision, planes)) for matrix in (w, up) if matrix]
+
+
 def _project(
     x: ArrayLike,
     w: Panels,
@@ -61,14 +71,19 @@ def _project(
     precision: str | None,
 ) -> NDArray[np.float32]:
     x, threads = check_input(x), thread_count(threads)
-    if precision is not None:
-        check_precision(precision)
     wanted = w.all_rows if rows is None else check_rows(rows, w.rows)
-    key = x.shape, wanted, up and up.serial
+    planes = 0
+    if precision is not None:
+        if not isinstance(precision, str):
+            raise TypeError(f"precision must be a name such as 'int8', not {type(precision).__name__}")
+        if precision == "fixed":
+            _choose(x, w, up, precision, planes)
+            planes = fixed_planes(x, [w] if up is None else [w, up], threads)
+    key = x.shape, wanted, up and up.serial, precision, planes
     if (projection := w.plans.get(key)) is None:
         if len(w.plans) >= _PLANS_KEPT:
             w.plans.clear()
-        projection = w.plans[key] = Projection(w, up, x.shape, wanted)
+        projection = w.plans[key] = Projection(_choose(x, w, up, precision, planes), x.shape, wanted)
 
     if (
         out is not None

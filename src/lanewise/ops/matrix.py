@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lanewise.compiler.targets import choose_target
-from lanewise.formats import BLOCK, Format, find_format
+from lanewise.formats import Format, find_format
 from lanewise.kernels.panels.layout import find_layout
 from lanewise.ops.panels import Panels
 from lanewise.runtime import Plan, aligned_bytes, thread_count
@@ -29,13 +29,13 @@ class Matrix:
     def __init__(
         self,
         raw: NDArray[np.uint8],
-        format: str,
+        format: str | Format,
         layout: str = "compact",
         *,
         target: str | None = None,
         threads: int | None = None,
     ) -> None:
-        found = find_format(format)
+        found = format if isinstance(format, Format) else find_format(format)
         raw = _check_raw(raw, found)
         threads = thread_count(threads)
         blocks = raw.shape[-1] // found.block_bytes
@@ -124,7 +124,7 @@ def _check_raw(raw: NDArray[np.uint8], format: Format) -> NDArray[np.uint8]:
     if raw.shape[-1] == 0 or raw.shape[-1] % format.block_bytes:
         raise ValueError(
             f"a row of {raw.shape[-1]} bytes is not a whole number of {format.name} blocks, "
-            f"which have {format.block_bytes} bytes for {BLOCK} weights"
+            f"which have {format.block_bytes} bytes for {format.block} weights"
         )
     return raw if raw.strides[-1] == 1 else np.ascontiguousarray(raw)
 

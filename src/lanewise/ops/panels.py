@@ -4,57 +4,66 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.compiler import CACHE_LINE, Kernel, Target
-from lanewise.formats import BLOCK
 from lanewise.kernels.dequantize import dequantize
 from lanewise.kernels.expand import contract, expand
-from lanewise.kernels.pack import pack, unpack
+from lanewise.kernels.pack import pack
 from lanewise.kernels.panels.layout import Layout, find_layout
-from lanewise.runtime import Plan, Step, address, aligned_bytes
+from lanewise.runtime import Plan, Step, address, aligned_bytes, thread_count
+from lanewise.kernels.peak import peak_weights
 
 _REGROUP_WORK = 16  # regrouping a byte takes about as long as multiplying it by this many tokens
 _serials = itertools.count()
 
 
 class Panels:
-    """`memory` has every panel's blocks, then every panel's float16 scales."""
+    """`memory` has every panel's blocks, then every panel's float scales."""
 
     def __init__(self, target: Target, layout: Layout, rows: int, blocks: int, memory: NDArray[np.uint8]) -> None:
         self.target, self.layout, self.rows, self.blocks, self.memory = target, layout, rows, blocks, memory
-        self.cols, self.lanes, self.count = blocks * BLOCK, target.lanes, -(-rows // target.lanes)
+        self.cols, self.lanes, self.count = blocks * layout.format.block, target.lanes, -(-rows // target.lanes)
         self.panel_size = blocks * layout.block_size(target)
         self.body = address(memory)
-        self.halves = self.body + self.count * self.panel_size
+        self.aside = self.body + self.count * self.panel_size
         self.all_rows = range(rows)
         self.plans: dict[Hashable, Any] = {}  # recorded for the shapes that it has been called with
         self.serial = next(_serials)  # names it in another matrix's plans, without keeping it alive
 
     @staticmethod
     def size(target: Target, layout: Layout, rows: int, blocks: int) -> int:
-        exact = -(-rows // target.lanes) * blocks * (layout.block_size(target) + layout.halves_size(target))
+        exact = -(-rows // target.lanes) * blocks * (layout.block_size(target) + layout.aside_size(target))
         return -(-exact // CACHE_LINE) * CACHE_LINE
 
     def covering(self, rows: range) -> tuple[int, int]:
         """The panels that have these rows: the first, and the one after the last."""
         return rows.start // self.lanes, -(-rows.stop // self.lanes)
 
+    @cached_property
+    def peak(self) -> float:
+        """The largest magnitude of a weight."""
+        peaks = np.empty(self.count * self.lanes, np.float32)
+        kernel, arguments = peak_weights.address(self.target, self.layout), (self.body, self.aside, self.blocks, address(peaks))
+        Plan([Step(kernel, 0, self.count, _REGROUP_WORK * self.panel_size, arguments)]).run(thread_count(None))
+        return float(np.nan_to_num(peaks, nan=np.inf, posinf=np.inf).max(initial=0))
+
     def fill(self, raw: NDArray[np.uint8], threads: int) -> None:
         """`raw` is [rows, row_bytes], with the bytes of a row adjacent."""
         compact = self._compact()
-        Plan([compact._regroup(pack, raw), *self._convert(expand, compact)]).run(threads)
+        Plan([compact._regroup(raw, backwards=False), *self._convert(expand, compact)]).run(threads)
         if compact is not self:
-            self._halves()[:] = compact._halves()
+            self._aside()[:] = compact._aside()
 
     def empty_into(self, raw: NDArray[np.uint8], threads: int) -> None:
         compact = self._compact()
         if compact is not self:
-            compact._halves()[:] = self._halves()
-        Plan([*self._convert(contract, compact), compact._regroup(unpack, raw)]).run(threads)
+            compact._aside()[:] = self._aside()
+        Plan([*self._convert(contract, compact), compact._regroup(raw, backwards=True)]).run(threads)
 
     def dequantize_step(self, first_row: int, out: NDArray[np.float32]) -> Step:
         """Fills the contiguous `out` with rows from `first_row` on."""
@@ -62,7 +71,7 @@ class Panels:
             dequantize.address(self.target, self.layout),
             self.covering(range(first_row, first_row + len(out))),
         )
-        arguments = self.body, self.halves, self.blocks, address(out), first_row, len(out)
+        arguments = self.body, self.aside, self.blocks, address(out), first_row, len(out)
         return Step(kernel, *panels, _REGROUP_WORK * self.panel_size, arguments)
 
     def _compact(self) -> Panels:
@@ -72,12 +81,12 @@ class Panels:
         shape = self.target, find_layout(self.layout.format, "compact"), self.rows, self.blocks
         return Panels(*shape, aligned_bytes(Panels.size(*shape)))
 
-    def _halves(self) -> NDArray[np.uint8]:
-        return self.memory[self.halves - self.body :][: self.count * self.blocks * self.layout.halves_size(self.target)]
+    def _aside(self) -> NDArray[np.uint8]:
+        return self.memory[self.aside - self.body :][: self.count * self.blocks * self.layout.aside_size(self.target)]
 
-    def _regroup(self, kernel: Kernel, raw: NDArray[np.uint8]) -> Step:
-        arguments = self.body, self.halves, self.blocks, address(raw), raw.strides[0], self.rows
-        return Step(kernel.address(self.target, self.layout), 0, self.count, _REGROUP_WORK * self.panel_size, arguments)
+    def _regroup(self, raw: NDArray[np.uint8], backwards: bool) -> Step:
+        arguments = self.body, self.aside, self.blocks, address(raw), raw.strides[0], self.rows
+        return Step(pack.address(self.target, self.layout, backwards), 0, self.count, _REGROUP_WORK * self.panel_size, arguments)
 
     def _convert(self, kernel: Kernel, compact: Panels) -> list[Step]:
         if compact is self:

@@ -34,13 +34,17 @@ _spare_workspaces: list[tuple[int, int, object]] = []  # size, address and owner
 
 
 class Step(NamedTuple):
-    """The kernel at an address, on items `begin` up to `end`, each of which is this much `work`."""
+    """The kernel at an address, on items `begin` up to `end`, each of which is this much `work`.
+
+    Threads take the items in multiples of `together`.
+    """
 
     kernel: int
     begin: int
     end: int
     work: int
     arguments: Sequence[int | Input]
+    together: int = 1
 
 
 @cache
@@ -49,7 +53,7 @@ def _runner() -> Callable[[bytes], None]:
 
 
 def _in_pieces(step: Step) -> Iterator[Step]:
-    items = _WORK_BETWEEN_RETURNS // (step.work + 1) + 1
+    items = (_WORK_BETWEEN_RETURNS // (step.work * step.together + 1) + 1) * step.together
     for begin in range(step.begin, step.end, items):
         yield step._replace(begin=begin, end=min(begin + items, step.end))
 
@@ -65,7 +69,8 @@ class Plan:
             if work > _WORK_BETWEEN_RETURNS:
                 stops, work = [*stops, len(words)], 0
             work += (step.end - step.begin) * step.work
-            words += step.kernel, step.begin, step.end, _WORK_FOR_A_THREAD // (step.work + 1) + 1, len(step.arguments)
+            grain = _WORK_FOR_A_THREAD // (step.work * step.together + 1) + 1
+            words += step.kernel, step.begin, step.end, step.together, grain, len(step.arguments)
             for argument in step.arguments:
                 words += (argument.number + 2, argument.offset) if isinstance(argument, Input) else (0, argument)
         self._words = np.array(words, np.int64)

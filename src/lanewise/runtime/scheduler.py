@@ -28,7 +28,7 @@ from lanewise.compiler import (
 from lanewise.compiler.system import fence, ieee_float_mode, pause
 
 # Byte offsets in a step, in the pool, and in a thread's seat. The caller has seat 0.
-KERNEL, BEGIN, END, GRAIN, ARGUMENTS = range(0, 40, 8)
+KERNEL, BEGIN, END, TOGETHER, GRAIN, ARGUMENTS = range(0, 48, 8)
 UNFINISHED, BUSY, ACQUIRE, RELEASE, SEATS = 0, 128, 256, 264, 384
 POOL, INDEX, LOCK, ASLEEP, TICKET, STEP, RANGE_END, LEAST_BAND, SEAT_SIZE = 0, 8, 16, 24, 128, 136, 144, 152, 256
 
@@ -79,7 +79,9 @@ def _take_bands(pool: Pointer, index: Index, team: Value) -> None:
             band = minimum(left, maximum(left // 4, (seat + LEAST_BAND).atomic_load()))
             with when((seat + TICKET).compare_and_swap(ticket, ticket - band)):
                 step, first = (seat + STEP).load_pointer(), (seat + RANGE_END).load(I64) - left
-                (step + KERNEL).load_pointer().call(step + ARGUMENTS, first, first + band)
+                begin, end, together = ((step + field).load(I64) for field in (BEGIN, END, TOGETHER))
+                stop = minimum(begin + (first + band) * together, end)
+                (step + KERNEL).load_pointer().call(step + ARGUMENTS, begin + first * together, stop)
                 finished.value += band
     with (
         when(finished.value > 0),
@@ -102,7 +104,7 @@ def _fill_in(recorded: Pointer, inputs: Pointer, step: Pointer) -> Value:
 
     Returns the recorded step's size.
     """
-    step.store(recorded.load(I64[4]))
+    step.store(recorded.load(I64[ARGUMENTS // 8]))
     count = (recorded + ARGUMENTS).load(I64)
     for index in loop(count):
         number, offset = ((recorded + (ARGUMENTS + 8 + 8 * i) + 16 * index).load(I64) for i in range(2))
@@ -119,17 +121,18 @@ def run_plan(
     with ieee_float_mode(target), forever() as break_if:
         break_if(position.value >= size)
         position.value += _fill_in(steps + position.value, rest, step)
-        begin, end, grain = ((step + field).load(I64) for field in (BEGIN, END, GRAIN))
-        grains = (end - begin) // grain
+        begin, end, together, grain = ((step + field).load(I64) for field in (BEGIN, END, TOGETHER, GRAIN))
+        items = (end - begin + together - 1) // together  # as the tickets count them
+        grains = items // grain
         team, shared = minimum(threads, grains), Variable(constant(I64, 0))
         # While another caller has the pool, this one works alone.
         with when(team > 1), when((pool + BUSY).compare_and_swap(0, 1)):
             shared.value = constant(I64, 1)
-            (pool + UNFINISHED).store(end - begin)
+            (pool + UNFINISHED).store(items)
             for index in loop(team):
-                seat, first, stop = _seat(pool, index), *((end - begin) * i // team for i in (index, index + 1))
+                seat, first, stop = _seat(pool, index), *(items * i // team for i in (index, index + 1))
                 (seat + STEP).store(step)
-                (seat + RANGE_END).store(begin + stop)
+                (seat + RANGE_END).store(stop)
                 (seat + LEAST_BAND).store((grain + 3) // 4)
                 (seat + TICKET).publish(team << _THREADS_SHIFT | stop - first)
             fence()  # a worker that is falling asleep either sees its ticket, or is seen to be asleep

@@ -7,7 +7,7 @@ import numpy as np
 from lanewise.compiler.memory import Pointer
 from lanewise.compiler.targets.portable import Target
 from lanewise.compiler.types import F16, F32, I8, I16, I32, U8, U32
-from lanewise.compiler.values import Value, constant, intrinsic, select
+from lanewise.compiler.values import Value, constant, intrinsic, maximum, select
 
 
 def choose_part(parts: list[Value], low: Value, *high: Value) -> Value:
@@ -24,6 +24,7 @@ class Avx2(Target):
     lanes = 8
     unrolled_tokens = 8
     interleaved_tokens = 4
+    float_tokens = 3
     register_table_size = 256
 
     def shuffle_bytes(self, table: Sequence[int], indices: Value) -> Value:
@@ -51,6 +52,11 @@ class Avx2(Target):
 
     def multiply_words(self, total: Value, left: Value, right: Value) -> Value:
         return total + intrinsic("x86.avx2.pmadd.wd", self.vector(I32), left.view(I16), right.view(I16))
+
+    def accumulate_signed(self, partial: Value, weights: Value, signed: Value) -> Value:
+        """Moves each weight's sign to its activation."""
+        magnitudes = maximum(weights.view(I8), -weights.view(I8)).view(U8)
+        return self.accumulate(partial, magnitudes, intrinsic("x86.avx2.psign.b", self.vector(I8), signed, weights))
 
     def widen_halves(self, halves: Value) -> Value:
         return halves.view(F16).to(F32)

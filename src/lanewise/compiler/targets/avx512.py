@@ -14,7 +14,8 @@ class Avx512(Avx2):
     lanes = 16
     long_run = 4
     centred_runs = (Run(8, 128), Run(4, 128))
-    register_table_size = 2048
+    float_tokens = 6
+    register_table_size = 4096
 
     def permute_bytes(self, table: Sequence[int], indices: Value) -> Value:
         """`table[index % len(table)]`, for a table of 64 or 128."""

@@ -36,6 +36,8 @@ class Target:
     interleaved_tokens = 1  # whose sums advance in turn, to hide each other's latency
     long_run = 8  # vectors in a run whose latency is worth hiding even in a loop over tokens
     centred_runs = (Run(4, 32), Run(2, 64))  # the true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16
+    signed_run = 1  # vectors that `accumulate_signed` can add up: two products of -128 and 127 just fit an int16
+    float_tokens = 1  # in a batch, each of which keeps four vectors of sums in registers
     register_table_size = 0  # the most bytes of codebook that `look_up` is worth using for
     gathers = False
 
@@ -53,6 +55,10 @@ class Target:
     @property
     def missing_features(self) -> list[str]:
         return [feature for feature in self.features if feature not in cpu.usable_features()]
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features or not self.is_x86
 
     def require_usable(self) -> None:
         if self.missing_features:
@@ -87,8 +93,8 @@ class Target:
         codes, keys = self.bit_field(vector, shift, 4), sorted(mapping)
         rises = {key: mapping[key] - mapping[before] for before, key in pairwise(keys)}
         ((slope, _),) = Counter(rises.values()).most_common(1)
+        slope = slope if 0 <= slope * keys[-1] < 256 else 0  # or a product would carry into the next byte
         result = (codes.view(U16) * slope).view(U8) + (mapping[keys[0]] - slope * keys[0]) % 256
-        assert 0 <= slope * keys[-1] < 256, "a product would carry into the next byte"
         for key, rise in rises.items():
             if rise != slope:
                 result += select(codes.view(I8) >= key, constant(codes.type, (rise - slope) % 256), 0)
@@ -113,6 +119,14 @@ class Target:
         """`total` plus each lane's two products of int16."""
         return total + add_neighbours(left.view(I16).to(I32) * right.view(I16).to(I32))
 
+    def multiply_low_halves(self, left: Value, right: Value) -> Value:
+        """In each 64 bits, the product of the int32 in their low halves."""
+        return (left << 32 >> 32) * (right << 32 >> 32)
+
+    def activations(self, source: Pointer, index: int) -> Value:
+        """The four bytes that meet the weight vector with this index, in every lane."""
+        return self.broadcast(source + 4 * index, I8)
+
     # A run's sum is `partial`: here, two int16 in each lane. Activations are never -128.
 
     def longest_run(self, top: int) -> int:
@@ -125,6 +139,10 @@ class Target:
 
     def accumulate(self, partial: Value, unsigned: Value, signed: Value) -> Value:
         return (partial.view(I16) + self.multiply_bytes(unsigned, signed)).view(I32)
+
+    def accumulate_signed(self, partial: Value, weights: Value, signed: Value) -> Value:
+        left, right = weights.view(I16), signed.view(I16)
+        return (partial.view(I16) + (left << 8 >> 8) * (right << 8 >> 8) + (left >> 8) * (right >> 8)).view(I32)
 
     def scale_operand(self, pair: Value, which: int) -> Value:
         """One of each lane's two int16, in the form in which `add_scaled` takes its scale."""
@@ -144,9 +162,13 @@ class Target:
         subnormal = (magnitude.to(F32) * 2.0**-24).view(I32)
         return (select(magnitude < 0x400, subnormal, normal) | (bits ^ magnitude) << 16).view(F32)
 
+    def add_exact_product(self, left: Value, right: Value, addend: Value) -> Value:
+        """`fma`, where the product needs no rounding."""
+        return self.fma(left, right, addend) if self.has_fma else left * right + addend
+
     def fma(self, left: Value, right: Value, addend: Value) -> Value:
         """`left * right + addend` in float32, rounded once."""
-        if "fma" in self.features or not self.is_x86:
+        if self.has_fma:
             return intrinsic(f"fma.{addend.type.suffix}", addend.type, left, coerce(left.type, right), addend)
         product, other = left.to(F64) * right.to(F64), addend.to(F64)  # exact: 48 bits
         total = product + other

@@ -8,7 +8,8 @@ from itertools import cycle
 import numpy as np
 
 from lanewise.files.gguf import GGUFFile
-from lanewise.formats import FORMATS, Codebook
+from lanewise.formats import FORMATS
+from lanewise.kernels.panels.layout import find_layout
 from lanewise.gates.peers.worker import Peer
 from lanewise.gates.speed.routes import OurRoute, Route
 from lanewise.gates.speed.timing import alternate
@@ -76,7 +77,7 @@ def cached_slice(matrices: Sequence[Weights]) -> Weights:
 
 def layouts_of(format: str, layouts: Sequence[str]) -> list[str]:
     """Without a codebook, expanded is compact, and is timed once."""
-    return list(layouts if isinstance(FORMATS[format].weights, Codebook) else layouts[:1])
+    return list(layouts if find_layout(FORMATS[format], "expanded").expanded else layouts[:1])
 
 
 def measure(

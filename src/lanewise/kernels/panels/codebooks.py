@@ -28,9 +28,11 @@ from lanewise.compiler import (
     select,
     table,
 )
-from lanewise.formats import BLOCK, Codebook
+from lanewise.formats import Codebook
 from lanewise.kernels.panels.alias import HEAD_BITS, Alias, deal
-from lanewise.kernels.panels.layout import GROUP, GROUPS_IN_STEP, STEPS, Layout
+from lanewise.kernels.panels.layout import GROUP, STEP, BlockLayout
+
+GROUPS_IN_STEP = STEP // GROUP
 
 
 def nibble_pairs(codebook: Codebook) -> NDArray[np.uint8]:
@@ -41,7 +43,7 @@ def nibble_pairs(codebook: Codebook) -> NDArray[np.uint8]:
 
 
 class Lookup:
-    def __init__(self, target: Target, layout: Layout, codebook: Codebook) -> None:
+    def __init__(self, target: Target, layout: BlockLayout, codebook: Codebook) -> None:
         self.target, self.layout, self.codebook = target, layout, codebook
         self.entries_in_group = GROUP // codebook.entry_size
         self.groups_in_vector = 4 // self.entries_in_group  # that one vector of indices serves
@@ -56,8 +58,8 @@ class Lookup:
 
     def open(self, block: Pointer, following: Pointer) -> None:
         high = self.layout.high_indices
-        self.low = self.layout.low_indices.by_step(self.target, block, STEPS)
-        self.high = high.by_step(self.target, block, STEPS) if high else None
+        self.low = self.layout.low_indices.by_step(self.target, block, self.layout.steps)
+        self.high = high.by_step(self.target, block, self.layout.steps) if high else None
 
     def levels(self, step: Index, group: int) -> list[Value]:
         """To be called for each group of each step, in order."""
@@ -143,16 +145,16 @@ class ScalarLookup(Lookup):
     """
 
     def start(self, block: Pointer) -> None:
-        self.staged = scratch(BLOCK // 2 * self.target.lanes)
+        self.staged = scratch(self.codebook.count // 2 * self.target.lanes)
         self.wide = scratch(2 * len(self.codebook.indices) * self.target.lanes)
         self.open(block, block)
-        for vector in loop(BLOCK // GROUP // self.groups_in_vector):
+        for vector in loop(self.codebook.count // GROUP // self.groups_in_vector):
             for part in range(self.groups_in_vector):
                 self._stage(vector, part)
 
     def open(self, block: Pointer, following: Pointer) -> None:
         target, low, high = self.target, self.layout.low_indices, self.layout.high_indices
-        self.indices = self.wide if high else low.locate(target, following, 0)
+        self.indices = self.wide if high else low.locate(target, following)
         for vector in range(len(high.bits) if high else 0):
             parts = [stream.read(target, following, vector) for stream in (low, high) if stream]
             for half in range(2):
@@ -190,7 +192,7 @@ class ScalarLookup(Lookup):
             (staged + 8 * slot).store(reduce(or_, map(or_, words[::2], words[1::2])))
 
 
-def choose_lookup(target: Target, layout: Layout) -> Lookup:
+def choose_lookup(target: Target, layout: BlockLayout) -> Lookup:
     codebook = layout.format.weights
     assert isinstance(codebook, Codebook)
     entries = 1 << codebook.indices.shape[1]

@@ -1,39 +1,47 @@
-"""How a format's signed values become the unsigned bytes that a target's dot instruction takes."""
+"""How a format's values become the bytes that a target's dot instruction takes."""
 
 from collections.abc import Mapping
 from math import gcd
 from typing import NamedTuple
 
 from lanewise.compiler import Run, Target
-from lanewise.formats import Format
+from lanewise.formats import BlockFormat
 
 
 class Encoding(NamedTuple):
-    """`value = step * (unsigned[code] - run.bias) + lowest`."""
+    """`value = step * (byte[code] - run.bias) + lowest`, where the byte is unsigned unless it is `signed`."""
 
-    unsigned: Mapping[int, int]
+    byte: Mapping[int, int]
     step: int
     lowest: int
     run: Run
+    signed: bool = False
 
 
-def from_zero(target: Target, format: Format) -> Encoding:
-    """The smallest bytes. They are often the codes themselves, but each block must be corrected for `lowest`."""
+def from_zero(target: Target, format: BlockFormat) -> Encoding:
+    """The smallest bytes. They are often the codes themselves, but each block must be corrected for `lowest`.
+
+    The run has no vectors where even one pair of products could saturate.
+    """
     values = format.weights.values
     lowest = min(values.values())
     step = gcd(*(value - lowest for value in values.values()))
-    unsigned = {code: (value - lowest) // step for code, value in values.items()}
-    longest = target.longest_run(max(unsigned.values()))
-    assert longest > 0, f"a pair of {format.name}'s products could saturate"
-    return Encoding(unsigned, step, lowest, Run(min(format.sub_block // 4, 1 << longest.bit_length() - 1)))
+    byte = {code: (value - lowest) // step for code, value in values.items()}
+    longest = min(format.sub_block // 4, target.longest_run(max(byte.values())))
+    return Encoding(byte, step, lowest, Run(1 << longest.bit_length() >> 1))
 
 
-def choose_encoding(target: Target, format: Format) -> Encoding:
-    """Centring needs no correction, and halves a sum's worst case: so use it wherever the runs are no shorter."""
-    plain, values = from_zero(target, format), format.weights.values
-    step = gcd(*values.values())
-    reach = max(abs(value) for value in values.values()) // step
-    for run in target.centred_runs:
-        if plain.lowest and reach < run.bias and plain.run.vectors <= run.vectors <= format.sub_block // 4:
-            return Encoding({code: value // step + run.bias for code, value in values.items()}, step, 0, run)
+def choose_encoding(target: Target, format: BlockFormat) -> Encoding:
+    plain, step = from_zero(target, format), gcd(*format.weights.values.values())
+    if plain.lowest == 0:
+        return plain
+    values = {code: value // step for code, value in format.weights.values.items()}
+    if target.signed_run >= plain.run.vectors and target.signed_run > 1 or plain.run.vectors == 0:
+        run = Run(min(target.signed_run, format.sub_block // 4))
+        return Encoding({code: value % 256 for code, value in values.items()}, step, 0, run, signed=True)
+    # Centring needs no correction, and halves a sum's worst case: so use it wherever the runs are no shorter.
+    for run in target.centred_runs if format.activation_block == 256 else ():
+        fits = all(-run.bias <= value < run.bias for value in values.values())
+        if fits and plain.run.vectors <= run.vectors <= format.sub_block // 4:
+            return Encoding({code: value + run.bias for code, value in values.items()}, step, 0, run)
     return plain

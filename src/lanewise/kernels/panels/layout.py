@@ -1,23 +1,23 @@
-"""Where everything lies in one block of a panel.
+"""Where everything lies in a panel, which is `lanes` rows of a matrix.
 
-A panel is `lanes` rows. Its block is a run of vectors in which each lane holds 32 bits of one row, cut into streams.
-The float16 scales are kept apart, so that every vector stays aligned.
+For a block format, each block of a panel is a run of vectors in which a lane holds 32 bits of one row, cut into
+streams. Its float scales are kept *aside*, after all the panels, so that every vector stays aligned.
 
 Weights are taken in groups of 16. A group is four vectors of bytes, and byte k of vector j is weight 4k + j: a lane's
 four bytes then come from four different codebook entries, as byte lookups give them. Activations have the same order.
 """
 
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from lanewise.compiler import Target
-from lanewise.formats import BLOCK, Bits, Codebook, Format
+from lanewise.formats import Bits, BlockFormat, Codebook, Codes, FloatFormat, Format, Trits
 from lanewise.kernels.panels.stream import Stream
 
 GROUP = 16
-GROUPS_IN_STEP = 4  # kernels loop over a block in steps
-STEPS = BLOCK // GROUP // GROUPS_IN_STEP
+STEP = 64  # kernels loop over a block in steps of this many weights
 LAYOUTS = ("compact", "expanded")
 
 
@@ -26,37 +26,53 @@ def lane_order(weights: Bits) -> Bits:
     return weights.reshape(-1, 4, 4, *weights.shape[1:]).swapaxes(1, 2).reshape(-1, 4, *weights.shape[1:])
 
 
-class Layout:
+class BlockLayout:
     """Streams' bit positions refer to the format's block, except those of `codes` where a codebook is expanded."""
 
-    def __init__(self, format: Format, expanded: bool) -> None:
+    def __init__(self, format: BlockFormat, expanded: bool) -> None:
         self.format, self.expanded = format, expanded
+        self.steps, self.groups_in_step = max(1, format.block // STEP), min(format.block, STEP) // GROUP
         self.streams: list[Stream] = []
-        # Scales, then mins, two to a lane: as 16-bit multiplies want them.
-        self.integers = self._add(np.vstack([part.bits.reshape(-1, 2, part.bits.shape[1]) for part in format.integers]))
+        self._bits_in_lane = 0
+
         weights = format.weights
-        if not isinstance(weights, Codebook):
+        if isinstance(weights, Codes):
             self.codes = self._add(lane_order(weights.bits))
+        elif isinstance(weights, Trits):
+            self.trits = [self._add(lane_order(run) if len(run) >= GROUP else run[None]) for run in weights.parts]
         elif expanded:
-            self.codes = self._add(np.full((BLOCK // 4, 4, 4), -1))
+            self.codes = self._add(np.full((format.block // 4, 4, 4), -1))
         else:
             self._add_codebook(weights)
 
+        # Scales and mins go two to a lane, as 16-bit multiplies want them.
+        self.integers = [self._add(part.bits.reshape(-1, 2, part.bits.shape[1])) for part in format.integers]
+        fills_a_gap = self._bits_in_lane % 32 == 16 == format.d.bits.size
+        self.d = self._add(format.d.bits.reshape(1, 2, 8)) if fills_a_gap else None
+        self.aside = [number for part in format.floats[fills_a_gap:] for number in part.bits]
+        self.vectors = -(-self._bits_in_lane // 32)
+
     def __repr__(self) -> str:
-        return f"Layout({self.format!r}, expanded={self.expanded})"
+        return f"BlockLayout({self.format!r}, expanded={self.expanded})"
 
     def _add(self, bits: Bits) -> Stream:
-        self.streams.append(Stream(self.vectors, bits))
+        """Streams of bytes must come first, and fill whole vectors."""
+        self.streams.append(Stream(self._bits_in_lane // bits.shape[1], bits))
+        self._bits_in_lane += bits.size
         return self.streams[-1]
 
     def _add_codebook(self, codebook: Codebook) -> None:
-        indices = codebook.indices.reshape(-1, 4, codebook.indices.shape[1])
+        indices, signs = codebook.indices.reshape(-1, 4, codebook.indices.shape[1]), codebook.signs
         self.low_indices = self._add(indices[..., :8])
         self.high_indices = self._add(indices[..., 8:]) if indices.shape[2] > 8 else None
+        if signs.shape[1] == 1:
+            # Each half of a lane has a step's shared signs: for its 8 weights of each group, or for a half of the step.
+            self.signs = [self._add(signs.reshape(self.steps, -1, 2).swapaxes(1, 2))]
+            return
         # A step has two vectors of signs, one for each of a group's two vectors of nibbles. The sign of a nibble is
         # within that same nibble, at the bit of its group. A sign that parity implies would be in the last four bits.
-        signs = np.pad(codebook.signs, [(0, 0), (0, 8 - codebook.signs.shape[1])], constant_values=-1)
-        words = signs.reshape(STEPS, GROUPS_IN_STEP, 2, 2, 2, 2).transpose(4, 0, 2, 3, 5, 1).reshape(2, STEPS, 2, 16)
+        signs = np.pad(signs, [(0, 0), (0, 8 - signs.shape[1])], constant_values=-1)
+        words = signs.reshape(self.steps, 4, 2, 2, 2, 2).transpose(4, 0, 2, 3, 5, 1).reshape(2, self.steps, 2, 16)
         self.signs = [self._add(plane[..., plane[0, 0] >= 0]) for plane in words]
 
     @property
@@ -64,20 +80,47 @@ class Layout:
         return isinstance(self.format.weights, Codebook) and not self.expanded
 
     @property
-    def vectors(self) -> int:
-        return sum(stream.bits.size for stream in self.streams) // 32
+    def lane_bits(self) -> Bits:
+        """[words, 32]: which of the format's bits a lane holds, or -1. After the vectors, a word for each float aside."""
+        held = np.full((self.vectors + len(self.aside), 32), -1)
+        for stream in self.streams:
+            held.flat[stream.places] = stream.bits
+        for word, number in zip(held[self.vectors :], self.aside, strict=True):
+            word[: len(number)] = number
+        return held
 
     def block_size(self, target: Target) -> int:
         return self.vectors * target.width
 
-    def halves_size(self, target: Target) -> int:
-        return len(self.format.halves) * 2 * target.lanes
+    def aside_size(self, target: Target) -> int:
+        return sum(map(len, self.aside)) // 8 * target.lanes
 
 
-@cache
+@dataclass(frozen=True)
+class FloatLayout:
+    """A block is one column: a float for each lane."""
+
+    format: FloatFormat
+    expanded = False
+
+    def block_size(self, target: Target) -> int:
+        return self.format.block_bytes * target.lanes
+
+    def aside_size(self, target: Target) -> int:
+        return 0
+
+
+Layout = BlockLayout | FloatLayout
+
+
 def find_layout(format: Format, name: str) -> Layout:
     if name not in LAYOUTS:
         raise ValueError(f"unknown layout {name!r}: the layouts are {', '.join(LAYOUTS)}")
-    if name == "expanded" and not isinstance(format.weights, Codebook):
-        return find_layout(format, "compact")
-    return Layout(format, name == "expanded")
+    if isinstance(format, FloatFormat):
+        return FloatLayout(format)
+    return block_layout(format, name == "expanded" and isinstance(format.weights, Codebook))
+
+
+@cache
+def block_layout(format: BlockFormat, expanded: bool, /) -> BlockLayout:
+    return BlockLayout(format, expanded)

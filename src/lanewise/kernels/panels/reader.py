@@ -1,85 +1,110 @@
-"""Decodes a run of packed blocks, in order, into vectors of unsigned weights and their scales."""
+"""Decodes packed blocks into vectors of weights and their scales."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from lanewise.compiler import F32, I16, I64, U8, U16, Index, Pointer, Target, Value, Variable, coerce, minimum
+from lanewise.compiler import CACHE_LINE, I16, U8, U16, Array, Index, Pointer, Target, Value, constant, loop
+from lanewise.formats import Trits
 from lanewise.kernels.panels.codebooks import choose_lookup
-from lanewise.kernels.panels.layout import GROUPS_IN_STEP, STEPS, Layout
+from lanewise.kernels.panels.floats import load_floats, widen
+from lanewise.kernels.panels.layout import BlockLayout
+from lanewise.kernels.panels.trits import decode_trits
 
 PREFETCH_DISTANCE = 3072
 
 
 class Reader:
-    """Reads blocks `first` up to `stop`. Call `advance` for each block, then `weights` for each of its groups."""
+    """Blocks are numbered through the whole matrix. `open` each, then call `weights` for each of its groups in order."""
 
-    def __init__(self, target: Target, layout: Layout, body: Pointer, halves: Pointer, first: Index, stop: Index):
+    def __init__(self, target: Target, layout: BlockLayout, body: Pointer, aside: Pointer, first: Index) -> None:
         self.target, self.layout, self.format = target, layout, layout.format
-        self._body, self._halves, self._last = body, halves, stop - 1
-        self._position = Variable(coerce(I64, first))
+        self._body, self._aside = body, aside
         if layout.has_indices:
             self._lookup = choose_lookup(target, layout)
             self._lookup.start(body + first * layout.block_size(target))
 
-    def advance(self) -> None:
-        target, layout, position = self.target, self.layout, self._position.value
-        self._position.value = position + 1
-        self.block = self._body + position * layout.block_size(target)
-        self._block_halves = self._halves + position * layout.halves_size(target)
+    def open(self, number: Index, following: Index) -> None:
+        """`following` will be opened next; at the end, it can be any block."""
+        target, layout = self.target, self.layout
+        self.block = self._body + number * layout.block_size(target)
+        self._block_aside = self._aside + number * layout.aside_size(target)
         if layout.has_indices:
-            self._lookup.open(self.block, self._body + minimum(position + 1, self._last) * layout.block_size(target))
-            self._signs = [stream.by_step(target, self.block, STEPS) for stream in layout.signs]
+            self._lookup.open(self.block, self._body + following * layout.block_size(target))
+            self._signs = [stream.by_step(target, self.block, layout.steps) for stream in layout.signs]
+        elif isinstance(self.format.weights, Trits):
+            self._digits = Array.of(decode_trits(target, layout, self.format.weights, self.block))
 
-    def prefetch(self, step: Index) -> None:
-        """Asks for this step's share of the memory that lies ahead."""
-        share = self.layout.block_size(self.target) // STEPS
-        for offset in range(0, share, 64):
-            (self.block + step * share + (PREFETCH_DISTANCE + offset)).prefetch()
+    def steps(self) -> Iterable[Index]:
+        """A loop over the block's steps, each of which asks for its share of the memory that lies ahead."""
+        share = self.layout.block_size(self.target) // self.layout.steps
+        for step in loop(self.layout.steps) if self.layout.steps > 1 else [0]:
+            for offset in range(0, share, CACHE_LINE):
+                (self.block + step * share + (PREFETCH_DISTANCE + offset)).prefetch()
+            yield step
 
-    def floats(self) -> list[Value]:
-        """The block's `d`, and its `dmin` if it has one."""
-        target, format = self.target, self.format
-        (self._block_halves + 8 * self.layout.halves_size(target)).prefetch()
-        d, *dmin = (
-            target.widen_halves((self._block_halves + 2 * target.lanes * i).load(U16[target.lanes]))
-            for i in range(len(format.halves))
-        )
-        assert d.type == target.vector(F32)
-        return [d if format.d_factor == 1 else d * format.d_factor, *dmin]
+    def floats(self) -> list[list[Value]]:
+        """The block's `d`, and its `dmin` if it has one: a vector for each part of the block."""
+        target, layout = self.target, self.layout
+        if layout.d:
+            halves = layout.d.read(target, self.block, 0).to(U8).view(U16)
+            return [[widen(target, self.format.d.kind, halves) * self.format.d.factor]]
+        source, parts = self._block_aside, []
+        (source + PREFETCH_DISTANCE // layout.block_size(target) * layout.aside_size(target) + CACHE_LINE).prefetch()
+        for part in self.format.floats:
+            size = part.bits.shape[1] // 8 * target.lanes
+            parts.append([load_floats(target, part.kind, source + size * i) * part.factor for i in range(len(part.bits))])
+            source += size * len(part.bits)
+        return parts
 
     def integers(self) -> list[list[Value]]:
-        """The block's scales, and its mins if it has them: vectors of int16, two sub-blocks to a lane."""
-        codes = iter(self.layout.integers.read_all(self.target, self.block))
-        return [
-            [next(codes).view(I16) * part.step + part.offset for _ in range(len(part.bits) // 2)]
-            for part in self.format.integers
-        ]
+        """For each of `floats`, the scales or the mins: vectors of int16, two sub-blocks to a lane."""
+        pairs = []
+        for stream, part in zip(self.layout.integers, self.format.integers, strict=True):
+            codes = [code.view(I16) for code in stream.read_all(self.target, self.block)]
+            spare = 16 - stream.width if part.signed else 0
+            pairs.append([(code << spare >> spare) * part.step + part.offset for code in codes])
+        ones = [constant(self.target.vector(I16), 1)] * -(-self.format.block // self.format.sub_block // 2)
+        return pairs or [ones] * len(self.format.floats)
 
     def nibbles(self, step: Index, group: int) -> list[Value]:
-        """A group's codes, as two vectors of nibbles."""
-        target = self.target
-        if not self.layout.has_indices:
-            stored = (
-                self.layout.codes.locate(target, self.block, 0) + (step * GROUPS_IN_STEP + group) * 2 * target.width
-            )
-            return [(stored + half * target.width).load(target.vector(U8)) for half in range(2)]
+        """A group's 4-bit codes, two to a byte."""
+        target, layout = self.target, self.layout
+        if not layout.has_indices:
+            start = layout.codes.at_step(target, self.block, layout.steps, step)
+            return [layout.codes.stored(target, start, 4 * group + index)[0] for index in (0, 2)]
         if group == 0:
-            first, second = (read(step, 0) for read in self._signs)
-            if self.layout.signs[1].bits.shape[2] < 16:
-                parity = first ^ second
-                parity ^= parity << 8
-                second |= (parity ^ parity << 4) & 0xF000
-            self._step_signs = first, second
+            self._step_signs = self._unpack_signs([read(step, 0) for read in self._signs])
         levels = self._lookup.levels(step, group)
-        return [
-            plane ^ target.mirror_masks(signs, group) for plane, signs in zip(levels, self._step_signs, strict=True)
-        ]
+        return [plane ^ target.mirror_masks(signs, group) for plane, signs in zip(levels, self._step_signs, strict=True)]
 
-    def weights(self, step: Index, group: int, unsigned: Mapping[int, int]) -> list[Value]:
-        """A group's four vectors of bytes: `unsigned[code]` for each weight."""
-        target = self.target
-        plain = all(code == weight for code, weight in unsigned.items())
-        return [
-            target.bit_field(nibbles, shift, 4) if plain else target.translate(nibbles, shift, unsigned)
-            for nibbles in self.nibbles(step, group)
-            for shift in (0, 4)
-        ]
+    def _unpack_signs(self, stored: list[Value]) -> list[Value]:
+        """A bit for every weight of a step."""
+        first, last = stored[0], stored[-1]
+        match self.layout.signs[-1].width:
+            case 1:
+                own = first * constant(U16, [0x3333, 0xCCCC] * self.target.lanes)
+                first = last = own | own.shuffle(i ^ 1 for i in range(own.type.length))
+            case 4:
+                first = last = first * 0x1111
+            case 12:
+                parity = first ^ last
+                parity ^= parity << 8
+                last |= (parity ^ parity << 4) & 0xF000
+        return [first, last]
+
+    def weights(self, step: Index, group: int, byte: Mapping[int, int]) -> list[Value]:
+        """A group's four vectors of bytes: `byte[code]` for each weight."""
+        target, layout = self.target, self.layout
+        differences = {(value - code) % 256 for code, value in byte.items()}
+        if isinstance(self.format.weights, Trits):
+            codes = [self._digits[(step * layout.groups_in_step + group) * 4 + j] for j in range(4)]
+        elif layout.has_indices or layout.codes.width == 4:
+            nibbles = [(vector, shift) for vector in self.nibbles(step, group) for shift in (0, 4)]
+            if differences != {0}:
+                return [target.translate(vector, shift, byte) for vector, shift in nibbles]
+            codes = [target.bit_field(vector, shift, 4) for vector, shift in nibbles]
+        else:
+            start = layout.codes.at_step(target, self.block, layout.steps, step)
+            codes = [layout.codes.read(target, start, 4 * group + j) for j in range(4)]
+        if len(differences) > 1:
+            return [target.translate(vector, 0, byte) for vector in codes]
+        return [vector + min(differences) for vector in codes]

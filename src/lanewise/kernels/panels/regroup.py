@@ -5,16 +5,20 @@ each lane are permuted as the layout says.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, reduce
 from operator import or_
+from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.compiler import U8, U16, U32, Array, Index, Pointer, Target, Type, Value, loop
+from lanewise.compiler import U8, U32, U64, Array, Index, Pointer, Target, Value, concatenate, interleave, loop
 from lanewise.formats import Bits
 from lanewise.kernels.panels.codebooks import choose_lookup
-from lanewise.kernels.panels.layout import Layout
+from lanewise.kernels.panels.floats import UNSIGNED
+from lanewise.kernels.panels.layout import BlockLayout, lane_order
+
+_CHUNK = 16
 
 
 def move_bits(source: Callable[[int], Value], wanted: Bits) -> Iterator[Value]:
@@ -29,57 +33,86 @@ def move_bits(source: Callable[[int], Value], wanted: Bits) -> Iterator[Value]:
         yield reduce(or_, moved)
 
 
-def _panel_bits(layout: Layout) -> Bits:
-    """What each lane holds: the block's vectors, then a word for each float16."""
-    halves = [np.pad(half.reshape(1, 16), [(0, 0), (0, 16)], constant_values=-1) for half in layout.format.halves]
-    return np.vstack([*(stream.stored_bits for stream in layout.streams), *halves])
+class _Chunk(NamedTuple):
+    """Sixteen bytes of every row, loaded as four words of its lane: as they are, or in lane order."""
+
+    start: int
+    reordered: bool
+
+    def load(self, rows: Sequence[Pointer]) -> list[Value]:
+        vectors = [concatenate([(row + self.start).load(U8[_CHUNK]) for row in rows[i::4]]) for i in range(4)]
+        if self.reordered:
+            vectors = [vector.shuffle(lane_order(np.arange(vector.type.length)).ravel().tolist()) for vector in vectors]
+        a, b, c, d = (vector.view(U32) for vector in vectors)
+        pairs = [(interleave(a, b, half).view(U64), interleave(c, d, half).view(U64)) for half in range(2)]
+        return [interleave(first, second, half).view(U32) for first, second in pairs for half in range(2)]
 
 
-def _renumber(target: Target, layout: Layout, block: Pointer, *, to_file: bool) -> None:
+@cache
+def _choose_chunks(layout: BlockLayout) -> tuple[list[_Chunk], Bits]:
+    """The chunks to load, and the layout's bits as positions in them. Each stream takes those that cost it least."""
+    held, chunks = layout.lane_bits.ravel(), list[_Chunk]()
+    wanted = held.copy()
+    aside = np.flatnonzero(held[32 * layout.vectors :] >= 0) + 32 * layout.vectors
+    for places in (*(stream.places.ravel() for stream in layout.streams), aside)[: None if len(aside) else -1]:
+        byte, bit = np.divmod(held[places], 8)
+
+        def option(phase: int, reordered: bool) -> tuple[int, list[_Chunk], Bits]:
+            starts = np.clip((byte - phase) // _CHUNK * _CHUNK + phase, 0, layout.format.block_bytes - _CHUNK)
+            distinct, which = np.unique(starts, return_inverse=True)
+            needed = [_Chunk(start, reordered) for start in distinct.tolist()]
+            loaded = [*dict.fromkeys(chunks + needed)]
+            within = (byte - starts) % 4 * 4 + (byte - starts) // 4 if reordered else byte - starts
+            positions = (np.take([*map(loaded.index, needed)], which) * _CHUNK + within) * 8 + bit
+            moves = len(np.unique((places // 32 * 4096 + positions // 32) * 64 + places % 32 - positions % 32))
+            return 3 * moves + (12 + 4 * reordered) * (len(loaded) - len(chunks)), loaded, positions
+
+        phases = {int(byte.min()) % _CHUNK, *(chunk.start % _CHUNK for chunk in chunks)}
+        options = (option(phase, reordered) for phase in sorted(phases) for reordered in (False, True))
+        _, chunks, wanted[places] = min(options, key=lambda found: found[0])
+    return chunks, wanted.reshape(-1, 32)
+
+
+def _renumber(target: Target, layout: BlockLayout, block: Pointer, *, to_file: bool) -> None:
     """Where the target numbers the codebook its own way, changes a block's indices to that way or from it."""
     if layout.has_indices and (entries := choose_lookup(target, layout).entries) is not None:
         table, stream = (entries if to_file else np.argsort(entries)).tolist(), layout.low_indices
         for vector in loop(len(stream.bits)):
-            indices = stream.locate(target, block, 8 * vector)
+            indices = stream.locate(target, block, vector)
             indices.store(target.look_up(table, [[indices.load(target.vector(U8))]])[0])
 
 
-def _words(layout: Layout) -> list[tuple[int, Type]]:
-    size = layout.format.block_bytes
-    return [(word, U32 if 4 * word + 4 <= size else U16) for word in range(-(-size // 4))]
+def _aside_places(target: Target, layout: BlockLayout, aside: Pointer) -> Iterator[tuple[Pointer, int]]:
+    for number in layout.aside:
+        yield aside, len(number)
+        aside += len(number) // 8 * target.lanes
 
 
-def regroup(target: Target, layout: Layout, row: Callable[[Index], Pointer], block: Pointer, halves: Pointer) -> None:
-    """`row(lane)` is where that lane's row has the block."""
-    words = Array(target.vector(U32), len(_words(layout)))
-    for lane in loop(target.lanes):
-        source, column = row(lane), words.start + 4 * lane
-        for word, type in _words(layout):
-            (column + word * target.width).store((source + 4 * word).load(type).to(U32))
-    for index, vector in enumerate(move_bits(words.__getitem__, _panel_bits(layout))):
-        if index < layout.vectors:
-            (block + index * target.width).store(vector)
-        else:
-            (halves + (index - layout.vectors) * 2 * target.lanes).store(vector.to(U16))
+def regroup(target: Target, layout: BlockLayout, rows: Sequence[Pointer], block: Pointer, aside: Pointer) -> None:
+    """`rows` has where each lane's row has the block."""
+    chunks, wanted = _choose_chunks(layout)
+    load = cache(lambda index: chunks[index].load(rows))
+    words = move_bits(lambda word: load(word // 4)[word % 4], wanted)
+    for index in range(layout.vectors):
+        (block + index * target.width).store(next(words))
+    for place, bits in _aside_places(target, layout, aside):
+        place.store(next(words).to(UNSIGNED[bits]))
     _renumber(target, layout, block, to_file=False)
 
 
 def ungroup(
-    target: Target, layout: Layout, row: Callable[[Index], Pointer], rows: Value, block: Pointer, halves: Pointer
+    target: Target, layout: BlockLayout, row: Callable[[Index], Pointer], rows: Value, block: Pointer, aside: Pointer
 ) -> None:
     """The inverse of `regroup`, for the first `rows` lanes."""
-    stored = Array(target.vector(U32), len(_panel_bits(layout)))
-    for index in range(layout.vectors):
-        stored[index] = (block + index * target.width).load(stored.type)
-    for index in range(len(layout.format.halves)):
-        stored[layout.vectors + index] = (halves + index * 2 * target.lanes).load(U16[target.lanes]).to(U32)
+    vectors = [(block + index * target.width).load(target.vector(U32)) for index in range(layout.vectors)]
+    floats = [place.load(UNSIGNED[bits][target.lanes]).to(U32) for place, bits in _aside_places(target, layout, aside)]
+    stored, size = Array.of(vectors + floats), layout.format.block_bytes
     _renumber(target, layout, stored.start, to_file=True)
 
-    held = _panel_bits(layout).ravel()
-    places = np.full(32 * len(_words(layout)), -1)
+    held, places = layout.lane_bits.ravel(), np.full(-(-size // 4) * 32, -1)
     places[held[held >= 0]] = np.flatnonzero(held >= 0)
     words = Array.of(list(move_bits(stored.__getitem__, places.reshape(-1, 32))))
     for lane in loop(rows):
         destination, column = row(lane), words.start + 4 * lane
-        for word, type in _words(layout):
-            (destination + 4 * word).store((column + word * target.width).load(type))
+        for offset in range(0, size, 4):
+            (destination + offset).store((column + offset * target.lanes).load(U8[min(4, size - offset)]))

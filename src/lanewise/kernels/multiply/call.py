@@ -1,0 +1,39 @@
+"""What every precision's multiplication is given, and how it stores its results."""
+
+from typing import NamedTuple
+
+from lanewise.compiler import F32, Array, Index, Pointer, Value, loop, maximum, minimum, when
+
+MAX_TOKENS = 64  # in one call
+
+
+class Output(NamedTuple):
+    """Row `first_row + i` goes to `start[token, i]`, for i up to `rows`."""
+
+    start: Pointer
+    stride: Value
+    first_row: Value
+    rows: Value
+
+    def store(self, token: Index, panel: Value, results: Value) -> None:
+        """At least one of the panel's rows must be wanted."""
+        lanes = results.type.length
+        out, first = self.start + token * self.stride, panel * lanes - self.first_row
+        whole = (first >= 0) & (first + lanes <= self.rows)
+        with when(whole):
+            (out + first * 4).store(results)
+        with when(~whole):
+            spilled = Array.of([results])
+            for row in loop(maximum(first, 0), minimum(first + lanes, self.rows)):
+                (out + row * 4).store((spilled.start + (row - first) * 4).load(F32))
+
+
+class Call(NamedTuple):
+    begin: Value  # the first panel
+    end: Value
+    body: Pointer
+    aside: Pointer
+    blocks: Value  # in a row
+    records: Pointer
+    tokens: Value
+    output: Output

@@ -1,0 +1,120 @@
+"""A block's exact integer sums with int8 activations. Weights are decoded 32 at a time, once for all the tokens."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from lanewise.compiler import F32, I16, I32, Array, Index, Pointer, Value, constant, each, in_batches, loop, minimum
+from lanewise.kernels.activations.records import RECORD_SIZE, SCALE, STARTS, SUMS
+from lanewise.kernels.multiply.call import MAX_TOKENS, Call
+from lanewise.kernels.panels.encoding import choose_encoding
+from lanewise.kernels.panels.reader import Reader
+
+_CHUNK = 32
+
+
+class Sums(NamedTuple):
+    """Over some of a token's columns: `S = sum(scale * value * activation)` and `M = sum(min * activation)`.
+
+    They are int32, or float32 where that holds them exactly.
+    """
+
+    token: Index
+    terms: list[Value]  # S, and M if the format has it
+    floats: list[Value]  # d, and dmin
+    scale: Value  # the activations'
+
+
+class Summer:
+    def __init__(self, reader: Reader, call: Call, count: Index) -> None:
+        self.reader, self.target, self.format, self.call, self.count = reader, reader.target, reader.format, call, count
+        self.encoding = choose_encoding(self.target, self.format)
+        self.zero = constant(self.target.vector(I32), 0)
+        self.batch = min(self.target.interleaved_tokens, max(2, self.encoding.run.vectors))
+        if isinstance(count, Value) and self.encoding.run.vectors < self.target.long_run:
+            self.batch = 1  # the loop's turns overlap by themselves
+        self.totals = Array(self.zero.type, MAX_TOKENS if isinstance(count, Value) else count)
+        for token in each(count):
+            self.totals[token] = self.zero
+
+    def panel(self, panel: Value) -> Iterator[Sums]:
+        """Each token's sums, in column order."""
+        call, length = self.call, self.format.activation_block
+        for block in loop(call.blocks):
+            number = panel * call.blocks + block
+            self.reader.open(number, minimum(number + 1, call.end * call.blocks - 1))
+            records = call.records + block * (self.format.block // length) * (self.count * RECORD_SIZE[length])
+            yield from self._large_block(records) if length == 256 else self._small_block(records)
+
+    def _chunks(self) -> Iterator[tuple[Index, list[Value]]]:
+        chunks = self.reader.layout.groups_in_step // 2
+        for step in self.reader.steps():
+            for chunk in range(chunks):
+                groups = (self.reader.weights(step, 2 * chunk + i, self.encoding.byte) for i in range(2))
+                yield step * chunks + chunk, [vector for group in groups for vector in group]
+
+    def _large_block(self, records: Pointer) -> Iterator[Sums]:
+        target, encoding, totals, vectors = self.target, self.encoding, self.totals, self.format.sub_block // 4
+        scale_pairs, *min_pairs = self.reader.integers()
+        scales = Array.of([target.scale_operand(pair, which) for pair in scale_pairs for which in range(2)])
+        for chunk, weights in self._chunks():
+            own_scales = {first: scales[chunk * (8 // vectors) + first // vectors] for first in range(0, 8, vectors)}
+            for tokens in in_batches(self.count, self.batch):
+                sums, own = [totals[token] for token in tokens], [records + token * RECORD_SIZE[256] for token in tokens]
+                for first, scale in own_scales.items():
+                    sums = self._add(sums, own, chunk, first, weights[first : first + vectors], scale)
+                for token, total in zip(tokens, sums, strict=True):
+                    totals[token] = total
+
+        floats = [part[0] for part in self.reader.floats()]
+        corrections = [pair * encoding.lowest for pair in scale_pairs] if encoding.lowest else []
+        for token in each(self.count):
+            record = records + token * RECORD_SIZE[256]
+            sums_at = record + SUMS[256][self.format.sub_block]
+            terms = [self._weigh(totals[token] * encoding.step, corrections, sums_at)]
+            terms += (self._weigh(self.zero, pairs, sums_at) for pairs in min_pairs)
+            totals[token] = self.zero
+            yield Sums(token, terms, floats, target.broadcast(record + SCALE[256], F32))
+
+    def _small_block(self, records: Pointer) -> Iterator[Sums]:
+        target, encoding, size = self.target, self.encoding, self.format.sub_block
+        floats, one = self.reader.floats(), target.scale_operand(constant(target.vector(I16), 1), 0)
+        for chunk, weights in self._chunks():
+            for tokens in in_batches(self.count, self.batch):
+                own = [records + (chunk * self.count + token) * RECORD_SIZE[32] for token in tokens]
+                for part in range(_CHUNK // size):
+                    which = chunk * (_CHUNK // size) + part if len(floats[0]) > 1 else 0
+                    assert isinstance(which, int), "a block with several float scales must be one step"
+                    first = part * size // 4
+                    totals = self._add([self.zero] * len(own), own, 0, first, weights[first : first + size // 4], one)
+                    for token, record, total in zip(tokens, own, totals, strict=True):
+                        values, activations = (total * encoding.step).to(F32), target.broadcast(record + SUMS[32][size] + 4 * part, F32)
+                        if encoding.lowest:
+                            values = target.add_exact_product(activations, constant(values.type, encoding.lowest), values)
+                        scale = target.broadcast(record + SCALE[32], F32)
+                        yield Sums(token, [values, activations][: len(floats)], [f[which] for f in floats], scale)
+
+    def _add(
+        self, totals: list[Value], records: Sequence[Pointer], chunk: Index, first: int, weights: list[Value], scale: Value
+    ) -> list[Value]:
+        """Adds `scale * weight * activation` to each token's total, for the chunk's vectors from `first` on."""
+        target, run = self.target, self.encoding.run
+        accumulate = target.accumulate_signed if self.encoding.signed else target.accumulate
+        values = [record + chunk * _CHUNK + 4 * first for record in records]
+        for start in range(0, len(weights), run.vectors):
+            partials = [self.zero] * len(records)
+            if run.bias:
+                offset = STARTS[target.centred_runs.index(run)] + (first + start) // run.vectors * 4
+                partials = [target.broadcast(record + chunk * (_CHUNK // run.vectors) + offset, I32) for record in records]
+            for i in range(start, start + run.vectors):
+                partials = [
+                    accumulate(partial, weights[i], target.activations(source, i))
+                    for partial, source in zip(partials, values, strict=True)
+                ]
+            totals = [target.add_scaled(total, partial, scale) for total, partial in zip(totals, partials, strict=True)]
+        return totals
+
+    def _weigh(self, total: Value, pairs: list[Value], sums: Pointer) -> Value:
+        """Adds each sub-block's integer times the sum of its activations."""
+        for index, pair in enumerate(pairs):
+            total = self.target.multiply_words(total, pair, self.target.broadcast(sums + 4 * index, I16))
+        return total

@@ -1,0 +1,132 @@
+"""Several panels at once, as columns of float32 weights."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from lanewise.compiler import (
+    CACHE_LINE,
+    F32,
+    I32,
+    U32,
+    Array,
+    Index,
+    Pointer,
+    Target,
+    Value,
+    loop,
+    minimum,
+    select,
+)
+from lanewise.formats import FloatFormat, Format
+from lanewise.kernels.panels.encoding import from_zero
+from lanewise.kernels.panels.floats import load_floats
+from lanewise.kernels.panels.layout import GROUP, STEP, BlockLayout, FloatLayout, Layout
+from lanewise.kernels.panels.reader import Reader
+
+_PREFETCH_DISTANCE = 1024  # in each of the panels
+
+
+def span_length(format: Format) -> int:
+    return STEP if isinstance(format, FloatFormat) else min(STEP, format.block)
+
+
+class Span(NamedTuple):
+    """Up to `span_length` columns. `columns()` is a loop that gives each one's index, and its weights by panel."""
+
+    number: Index
+    length: Index
+    columns: Callable[[], Iterator[tuple[Index, Callable[[int], Value]]]]
+
+
+class Columns:
+    """Reads panels `begin` up to `end`, `together` at a time. Past the end, the last panel stands in."""
+
+    def __init__(
+        self, target: Target, layout: Layout, body: Pointer, aside: Pointer, blocks: Value, panels: tuple[Value, Value], together: int
+    ) -> None:
+        self.target, self.layout, self.body, self.blocks, self.together = target, layout, body, blocks, together
+        self.begin, self.end = panels
+        if isinstance(layout, BlockLayout):
+            self._reader = Reader(target, layout, body, aside, self.begin * blocks)
+
+    def firsts(self) -> Iterator[Value]:
+        """A loop that gives the first of each set of panels. Its body must run `spans`."""
+        return (self.begin + index * self.together for index in loop((self.end - self.begin - 1) // self.together + 1))
+
+    def spans(self, first: Value) -> Iterator[Span]:
+        if isinstance(self.layout, FloatLayout):
+            return self._float_spans(self.layout, first)
+        return self._block_spans(self.layout, first)
+
+    def _start(self, panel: Value) -> Value:
+        return minimum(panel, self.end - 1) * self.blocks
+
+    def _float_spans(self, layout: FloatLayout, first: Value) -> Iterator[Span]:
+        size = layout.block_size(self.target)
+        panels = [self.body + self._start(first + i) * size for i in range(self.together)]
+        for number in loop((self.blocks - 1) // STEP + 1):
+            length = minimum(self.blocks - number * STEP, STEP)
+
+            def columns() -> Iterator[tuple[Index, Callable[[int], Value]]]:
+                for column in loop(length):
+                    offset = (number * STEP + column) * size
+                    # Each column asks ahead for some of the panels, in turn: between them, for every cache line.
+                    sharing = max(1, CACHE_LINE // size)
+                    for i in range(0, self.together, sharing):
+                        panel = self.body + self._start(first + i + column % sharing) * size
+                        (panel + offset + _PREFETCH_DISTANCE).prefetch()
+                    yield column, lambda i: load_floats(self.target, layout.format.name, panels[i] + offset)
+
+            yield Span(number, length, columns)
+
+    def _block_spans(self, layout: BlockLayout, first: Value) -> Iterator[Span]:
+        """Each panel's block is decoded to bytes on the stack, and from there to floats in registers."""
+        target, format, reader = self.target, layout.format, self._reader
+        encoding, vectors, sub_blocks = from_zero(target, format), format.block // 4, format.block // format.sub_block
+        codes = Array(target.vector(U32), self.together * vectors)
+        scales, offsets = (Array(target.vector(F32), self.together * sub_blocks) for _ in range(2))
+        # With a float16 scale every product here is exact and in range, so one FMA gives ggml's weight.
+        fused = target.has_fma and format.d.kind == "F16"
+
+        def weight(panel: int, group: Index, j: int, k: int) -> Value:
+            sub_block = panel * sub_blocks + group * GROUP // format.sub_block
+            word = codes[panel * vectors + group * 4 + j]
+            shift = 8 * k % 24  # a byte can be converted where it lies, and the scale made to match
+            byte = (word >> 24 if k == 3 else word & 0xFF << shift).view(I32).to(F32)
+            if fused:
+                return target.fma(byte, scales[sub_block] * 2.0**-shift, offsets[sub_block])
+            value = byte * (encoding.step * 2.0**-shift) + encoding.lowest
+            return value * scales[sub_block] + offsets[sub_block] if format.dmin else value * scales[sub_block]
+
+        for block in loop(self.blocks):
+            for panel in loop(self.together):
+                next_round = select(block + 1 < self.blocks, self._start(first) + block + 1, self._start(first + self.together))
+                following = select(panel + 1 < self.together, self._start(first + panel + 1) + block, next_round)
+                reader.open(self._start(first + panel) + block, following)
+                for index, (scale, *lowered) in enumerate(self._sub_block_scales()):
+                    scales[panel * sub_blocks + index] = scale * encoding.step if fused else scale
+                    offsets[panel * sub_blocks + index] = -lowered[0] if lowered else scale * encoding.lowest
+                for step in reader.steps():
+                    for group in range(layout.groups_in_step):
+                        for j, vector in enumerate(reader.weights(step, group, encoding.byte)):
+                            codes[panel * vectors + (step * layout.groups_in_step + group) * 4 + j] = vector.view(U32)
+
+            for step in loop(layout.steps):
+
+                def columns() -> Iterator[tuple[Index, Callable[[int], Value]]]:
+                    for index in loop(layout.groups_in_step):
+                        group = step * layout.groups_in_step + index
+                        for k, j in (divmod(column, 4) for column in range(GROUP)):
+                            yield index * GROUP + (4 * k + j), lambda panel: weight(panel, group, j, k)
+
+                yield Span(block * layout.steps + step, span_length(format), columns)
+
+    def _sub_block_scales(self) -> Iterator[list[Value]]:
+        """For each sub-block, `d * scale`, and `dmin * min` if there is one."""
+        format, parts = self._reader.format, list(zip(self._reader.floats(), self._reader.integers(), strict=True))
+        count = format.block // format.sub_block
+        for index in range(count):
+            yield [
+                floats[index * len(floats) // count] * (pairs[index // 2].view(I32) << 16 - index % 2 * 16 >> 16).to(F32)
+                for floats, pairs in parts
+            ]

@@ -1,0 +1,132 @@
+"""The three precisions: what each makes of the activations, and which compiled `multiply` it takes."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.formats import BlockFormat, Format
+from lanewise.kernels.activations import fixed
+from lanewise.kernels.activations.floats import arrange_floats
+from lanewise.kernels.activations.int8 import round_to_int8
+from lanewise.kernels.activations.records import RECORD_SIZE
+from lanewise.kernels.multiply import MAX_TOKENS, floats, multiply
+from lanewise.kernels.panels.columns import span_length
+from lanewise.ops.panels import Panels
+from lanewise.runtime import Input, Plan, Step, address
+
+PRECISIONS = ("int8", "fixed", "float")
+
+
+@dataclass(frozen=True)
+class Int8:
+    """Equal precisions make the same records, so two matrices can share them."""
+
+    block: int  # columns in a record
+    name: ClassVar[str] = "int8"
+    panels_together: ClassVar[int] = 2  # their results fill whole cache lines
+
+    @property
+    def records_in_token(self) -> int:
+        return 1
+
+    @property
+    def record_size(self) -> int:
+        return RECORD_SIZE[self.block]
+
+    @property
+    def tile(self) -> int:
+        """The most tokens in one call of a kernel."""
+        return MAX_TOKENS // self.records_in_token
+
+    def size(self, cols: int, tokens: int) -> int:
+        return -(-cols // self.block) * tokens * self.records_in_token * self.record_size
+
+    def unrolled(self, w: Panels, tokens: int) -> int | None:
+        count = tokens * self.records_in_token
+        return count if count <= w.target.unrolled_tokens else None
+
+    def multiplier(self, w: Panels, tokens: int) -> int:
+        return multiply.address(w.target, w.layout, self.name, self.unrolled(w, tokens))
+
+    def preparer(self, w: Panels) -> tuple[int, ...]:
+        """The kernel that makes the records, and any arguments that it takes after the usual ones."""
+        return (round_to_int8.address(w.target, self.block),)
+
+    def prepare(self, w: Panels, x: Input, tokens: int, records: Input) -> Step:
+        kernel, *extra = self.preparer(w)
+        work = 16 * self.block * self.records_in_token
+        return Step(kernel, 0, -(-w.cols // self.block) * tokens, work, (x, w.cols, tokens, records, *extra))
+
+
+@dataclass(frozen=True)
+class Fixed(Int8):
+    planes: int
+    name = "fixed"
+
+    @property
+    def records_in_token(self) -> int:
+        return self.planes
+
+    def preparer(self, w: Panels) -> tuple[int, ...]:
+        return fixed.cut_into_planes.address(w.target), self.planes
+
+
+@dataclass(frozen=True)
+class Float(Int8):
+    name = "float"
+    panels_together = floats.MOST_PANELS_TOGETHER
+
+    @property
+    def record_size(self) -> int:
+        return 4 * self.block
+
+    def unrolled(self, w: Panels, tokens: int) -> int | None:
+        return tokens if tokens <= floats.UNROLLED_TOKENS and w.target.has_fma else None
+
+    def preparer(self, w: Panels) -> tuple[int, ...]:
+        return (arrange_floats.address(w.target, self.block),)
+
+
+Precision = Int8
+
+
+def precisions_of(format: Format) -> list[str]:
+    """The default is the first."""
+    if not isinstance(format, BlockFormat):
+        return ["float"]
+    return ["int8", "fixed", "float"] if format.name.startswith("Q4_K") else ["int8", "float"]
+
+
+def choose_precision(w: Panels, name: str | None, planes: int) -> Precision:
+    format = w.layout.format
+    if name is not None and name not in PRECISIONS:
+        raise ValueError(f"unknown precision {name!r}: the precisions are {', '.join(PRECISIONS)}")
+    if name is not None and name not in precisions_of(format):
+        raise ValueError(f"{format.name} has no {name} precision, only {' and '.join(precisions_of(format))}")
+    if name == "float" or not isinstance(format, BlockFormat):
+        return Float(span_length(format))
+    return Fixed(fixed.BLOCK, planes) if name == "fixed" else Int8(format.activation_block)
+
+
+def fixed_planes(x: NDArray[np.float32], matrices: list[Panels], threads: int) -> int:
+    """How many bytes the largest activation needs in Q10. Refuses input whose sum could pass 64 bits."""
+    w = matrices[0]
+    tokens = x.size // w.cols
+    found = np.empty((tokens, 2))
+    if (plan := w.plans.get(("survey", tokens))) is None:
+        step = Step(fixed.survey.address(w.target), 0, tokens, 8 * w.cols, (Input(0), w.cols, Input(1)))
+        plan = w.plans["survey", tokens] = Plan([step], inputs=2)
+    plan.run(threads, address(x), address(found))
+    peak, total = map(max, zip(*found.tolist(), (0.0, 0.0), strict=True))
+    weight = max(matrix.peak for matrix in matrices)
+    if not weight < np.inf:
+        raise ValueError("the fixed precision needs finite weights, and this matrix has a scale that is not")
+    # Rounding adds at most a half to each activation. The margin covers the rounding of `total` and `weight`.
+    if not max(1.0, weight * 2**24) * (total * fixed.ONE + w.cols / 2) * (1 + 1e-5) < 2**63:
+        raise ValueError(
+            f"the fixed precision's sum could pass 64 bits: a token's magnitudes add up to {total:.3g}, "
+            f"and a weight reaches {weight:.3g}; use the precision 'int8' or 'float'"
+        )
+    return fixed.planes_for(peak)
