@@ -82,4 +82,4 @@ def in_batches(count: Index, size: int) -> Iterator[Sequence[Index]]:
             yield [first + i for i in range(size)]
             done.value = first + size
             repeat_if(first + 2 * size <= count)
-        size //= 2
+        size = (size + 1) // 2 if size > 1 else 0

@@ -32,6 +32,10 @@ class Pointer:
     def load(self, type: Type) -> Value:
         return emit(type, f"load {type}, {self}, align 1")
 
+    def reload(self, type: Type) -> Value:
+        """A load that stays where it is written. LLVM merges and hoists others, which can take too many registers."""
+        return emit(type, f"load volatile {type}, {self}, align 1")
+
     def load_pointer(self) -> Pointer:
         return Pointer(current().expression(f"load ptr, {self}, align 1"))
 
@@ -82,8 +86,15 @@ def table(array: NDArray[np.generic]) -> Pointer:
 class Array:
     """Values on the stack. Where every index is a Python integer, they live in registers."""
 
-    def __init__(self, type: Type, length: int) -> None:
-        self.type, self.start = type, scratch(type.size * length)
+    def __init__(self, type: Type, length: int, start: Pointer | None = None) -> None:
+        self.type, self.start = type, start or scratch(type.size * length)
+
+    def after(self, index: Index) -> Array:
+        """The same array, counted from this index."""
+        return Array(self.type, 0, self.start + index * self.type.size)
+
+    def reload(self, index: Index) -> Value:
+        return (self.start + index * self.type.size).reload(self.type)
 
     def __getitem__(self, index: Index) -> Value:
         return (self.start + index * self.type.size).load(self.type)

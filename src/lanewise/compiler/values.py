@@ -20,7 +20,11 @@ def _arithmetic(*opcodes: str) -> Callable[[Value, Value | float], Value]:
     by_kind = dict(zip(_KINDS, opcodes, strict=False))
 
     def operator(left: Value, right: Value | float) -> Value:
-        if not isinstance(right, Value) and (opcodes[0] == "mul" or not left.type.is_float) and right == _NEUTRAL.get(opcodes[0]):
+        if (
+            not isinstance(right, Value)
+            and (opcodes[0] == "mul" or not left.type.is_float)
+            and right == _NEUTRAL.get(opcodes[0])
+        ):
             return left
         left, right = _match(left, right)
         return emit(left.type, f"{by_kind[left.type.kind]} {left}, {right.name}")

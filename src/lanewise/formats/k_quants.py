@@ -25,13 +25,17 @@ def _six_bits(whole: Bits, nibbles: Bits) -> Integers:
 def q4_k() -> BlockFormat:
     d, dmin, scales, mins, rest, codes = fields(2, 2, 4, 4, 4, 128)
     weights = Codes(planes(codes, 32, 4), range(16))
-    return BlockFormat("Q4_K", weights, Floats(d), _six_bits(scales, rest[:, :4]), Floats(dmin), _six_bits(mins, rest[:, 4:]))
+    return BlockFormat(
+        "Q4_K", weights, Floats(d), _six_bits(scales, rest[:, :4]), Floats(dmin), _six_bits(mins, rest[:, 4:])
+    )
 
 
 def q5_k() -> BlockFormat:
     d, dmin, scales, mins, rest, high, low = fields(2, 2, 4, 4, 4, 32, 128)
     weights = Codes(join(planes(low, 32, 4), planes(high, 32, 1)), range(32))
-    return BlockFormat("Q5_K", weights, Floats(d), _six_bits(scales, rest[:, :4]), Floats(dmin), _six_bits(mins, rest[:, 4:]))
+    return BlockFormat(
+        "Q5_K", weights, Floats(d), _six_bits(scales, rest[:, :4]), Floats(dmin), _six_bits(mins, rest[:, 4:])
+    )
 
 
 def q6_k() -> BlockFormat:

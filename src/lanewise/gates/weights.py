@@ -37,7 +37,9 @@ def set_bits(blocks: NDArray[np.uint8], bits: Bits, numbers: NDArray[np.integer]
         blocks[..., byte] = blocks[..., byte] & (0xFF ^ 1 << shift) | bit << shift
 
 
-def random_floats(kind: FloatKind, shape: tuple[int, ...], spread: float, rng: np.random.Generator) -> NDArray[np.uint32]:
+def random_floats(
+    kind: FloatKind, shape: tuple[int, ...], spread: float, rng: np.random.Generator
+) -> NDArray[np.uint32]:
     """The bits of finite floats. Those of 16 bits or more are normally distributed, with this `spread`."""
     numbers = rng.normal(0, spread, shape).astype(np.float32)
     match kind:

@@ -19,7 +19,9 @@ def _scales(reader: Reader, layout: BlockLayout) -> Contents:
 
 
 @Kernel
-def expand(target: Target, format: BlockFormat, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer) -> None:
+def expand(
+    target: Target, format: BlockFormat, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer
+) -> None:
     reader, layout = Reader(target, block_layout(format, False), compact, compact, begin), block_layout(format, True)
     for number in loop(begin, end):
         reader.open(number, minimum(number + 1, end - 1))
@@ -28,11 +30,15 @@ def expand(target: Target, format: BlockFormat, *, begin: Value, end: Value, com
         for step in reader.steps():
             for group in range(layout.groups_in_step):
                 for plane, nibbles in enumerate(reader.nibbles(step, group)):
-                    layout.codes.locate(target, block, (step * layout.groups_in_step + group) * 2 + plane).store(nibbles)
+                    layout.codes.locate(target, block, (step * layout.groups_in_step + group) * 2 + plane).store(
+                        nibbles
+                    )
 
 
 @Kernel
-def contract(target: Target, format: BlockFormat, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer) -> None:
+def contract(
+    target: Target, format: BlockFormat, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer
+) -> None:
     reader, layout = Reader(target, block_layout(format, True), expanded, expanded, begin), block_layout(format, False)
     levels = [Array(target.vector(U8), format.block // GROUP) for _ in range(2)]
     signs = [Array(target.vector(U16), layout.steps) for _ in layout.signs]

@@ -7,7 +7,15 @@ from lanewise.kernels.panels.layout import Layout
 
 @Kernel
 def peak_weights(
-    target: Target, layout: Layout, *, begin: Value, end: Value, body: Pointer, aside: Pointer, blocks: Value, out: Pointer
+    target: Target,
+    layout: Layout,
+    *,
+    begin: Value,
+    end: Value,
+    body: Pointer,
+    aside: Pointer,
+    blocks: Value,
+    out: Pointer,
 ) -> None:
     """An item is a panel. Writes each row's largest magnitude, which is not finite if any weight is not."""
     source = Columns(target, layout, body, aside, blocks, (begin, end), together=1)

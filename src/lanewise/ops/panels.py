@@ -15,8 +15,8 @@ from lanewise.kernels.dequantize import dequantize
 from lanewise.kernels.expand import contract, expand
 from lanewise.kernels.pack import pack
 from lanewise.kernels.panels.layout import Layout, find_layout
-from lanewise.runtime import Plan, Step, address, aligned_bytes, thread_count
 from lanewise.kernels.peak import peak_weights
+from lanewise.runtime import Plan, Step, address, aligned_bytes, thread_count
 
 _REGROUP_WORK = 16  # regrouping a byte takes about as long as multiplying it by this many tokens
 _serials = itertools.count()
@@ -48,7 +48,10 @@ class Panels:
     def peak(self) -> float:
         """The largest magnitude of a weight."""
         peaks = np.empty(self.count * self.lanes, np.float32)
-        kernel, arguments = peak_weights.address(self.target, self.layout), (self.body, self.aside, self.blocks, address(peaks))
+        kernel, arguments = (
+            peak_weights.address(self.target, self.layout),
+            (self.body, self.aside, self.blocks, address(peaks)),
+        )
         Plan([Step(kernel, 0, self.count, _REGROUP_WORK * self.panel_size, arguments)]).run(thread_count(None))
         return float(np.nan_to_num(peaks, nan=np.inf, posinf=np.inf).max(initial=0))
 
@@ -86,7 +89,9 @@ class Panels:
 
     def _regroup(self, raw: NDArray[np.uint8], backwards: bool) -> Step:
         arguments = self.body, self.aside, self.blocks, address(raw), raw.strides[0], self.rows
-        return Step(pack.address(self.target, self.layout, backwards), 0, self.count, _REGROUP_WORK * self.panel_size, arguments)
+        return Step(
+            pack.address(self.target, self.layout, backwards), 0, self.count, _REGROUP_WORK * self.panel_size, arguments
+        )
 
     def _convert(self, kernel: Kernel, compact: Panels) -> list[Step]:
         if compact is self:

@@ -83,7 +83,7 @@ class Float(Int8):
         return 4 * self.block
 
     def unrolled(self, w: Panels, tokens: int) -> int | None:
-        return tokens if tokens <= floats.UNROLLED_TOKENS and w.target.has_fma else None
+        return tokens if tokens <= floats.unrolled_tokens(w.target, w.layout) else None
 
     def preparer(self, w: Panels) -> tuple[int, ...]:
         return (arrange_floats.address(w.target, self.block),)

@@ -40,7 +40,9 @@ class Projection:
             (precision.multiplier(matrix, tokens), matrix.body, matrix.aside, matrix.blocks, self._records[precision])
             for matrix, precision in self._factors
         ]
-        kernel, *operands = products[0] if len(products) == 1 else (swiglu.address(w.target), *products[0], *products[1])
+        kernel, *operands = (
+            products[0] if len(products) == 1 else (swiglu.address(w.target), *products[0], *products[1])
+        )
         assert isinstance(kernel, int)
         output = tokens, Input(OUT, first * 4 * len(rows)), 4 * len(rows), rows.start, len(rows)
         work = sum(matrix.panel_size * (tokens * precision.records_in_token + 1) for matrix, precision in self._factors)

@@ -3,11 +3,14 @@
 import os
 
 from lanewise.compiler.targets.avx2 import Avx2, Avx2Gather
-from lanewise.compiler.targets.avx512 import Avx512
+from lanewise.compiler.targets.avx512 import Avx512, Avx512Bw, Avx512Vnni
+from lanewise.compiler.targets.neon import Neon
 from lanewise.compiler.targets.portable import Run, Target
+from lanewise.compiler.targets.vnni import AvxVnni, AvxVnniGather
 
 PORTABLE = Target()
-TARGETS = {target.name: target for target in (Avx512(), Avx2(), Avx2Gather(), PORTABLE)}  # the fastest first
+_FASTEST_FIRST = Avx512(), Avx512Vnni(), Avx512Bw(), AvxVnni(), AvxVnniGather(), Avx2(), Avx2Gather(), Neon(), PORTABLE
+TARGETS = {target.name: target for target in _FASTEST_FIRST}
 
 __all__ = ["PORTABLE", "TARGETS", "Run", "Target", "choose_target", "usable_targets"]
 
@@ -20,8 +23,8 @@ def choose_target(name: str | None = None) -> Target:
     """The target of this name; without one, that of LANEWISE_TARGET and LANEWISE_GATHER, or else the fastest."""
     if name is None:
         name = os.environ.get("LANEWISE_TARGET") or usable_targets()[0].name
-        if name == "avx2" and os.environ.get("LANEWISE_GATHER") == "1":
-            name = "avx2-gather"
+        if os.environ.get("LANEWISE_GATHER") == "1" and f"{name}-gather" in TARGETS:
+            name += "-gather"
     if name not in TARGETS:
         raise ValueError(f"unknown target {name!r}: the targets are {', '.join(TARGETS)}")
     TARGETS[name].require_usable()

@@ -6,8 +6,8 @@ import numpy as np
 
 from lanewise.compiler.memory import Pointer
 from lanewise.compiler.targets.portable import Target
-from lanewise.compiler.types import F16, F32, I8, I16, I32, U8, U32
-from lanewise.compiler.values import Value, constant, intrinsic, maximum, select
+from lanewise.compiler.types import BOOL, F16, F32, I8, I16, I32, U8, U32
+from lanewise.compiler.values import Value, concatenate, constant, intrinsic, select
 
 
 def choose_part(parts: list[Value], low: Value, *high: Value) -> Value:
@@ -19,6 +19,7 @@ def choose_part(parts: list[Value], low: Value, *high: Value) -> Value:
 
 class Avx2(Target):
     name = "avx2"
+    architecture = "x86_64"
     features: tuple[str, ...] = ("avx", "avx2", "fma", "f16c")
     tuning = ("fast-variable-perlane-shuffle", "fast-variable-crosslane-shuffle")
     lanes = 8
@@ -30,6 +31,10 @@ class Avx2(Target):
     def shuffle_bytes(self, table: Sequence[int], indices: Value) -> Value:
         """`table[index % 16]`, or 0 where the index is 128 or more."""
         return intrinsic("x86.avx2.pshuf.b", self.vector(U8), constant(U8, [*table] * 2), indices)
+
+    def high_halves(self, words: Value) -> Value:
+        order = [byte for lane in range(self.lanes) for byte in (128, 128, 2 * lane, 2 * lane + 1)]
+        return intrinsic("x86.avx2.pshuf.b", self.vector(U8), concatenate([words, words]).view(U8), constant(U8, order))
 
     def translate(self, vector: Value, shift: int, mapping: Mapping[int, int]) -> Value:
         return self.shuffle_bytes([mapping.get(code, 0) for code in range(16)], self.bit_field(vector, shift, 4))
@@ -53,13 +58,21 @@ class Avx2(Target):
     def multiply_words(self, total: Value, left: Value, right: Value) -> Value:
         return total + intrinsic("x86.avx2.pmadd.wd", self.vector(I32), left.view(I16), right.view(I16))
 
-    def accumulate_signed(self, partial: Value, weights: Value, signed: Value) -> Value:
+    def signed_operand(self, weights: Value) -> list[Value]:
+        return [weights, intrinsic(f"abs.{weights.type.suffix}", weights.type, weights, constant(BOOL, 0))]
+
+    def accumulate_signed(self, partial: Value, operand: Sequence[Value], signed: Value) -> Value:
         """Moves each weight's sign to its activation."""
-        magnitudes = maximum(weights.view(I8), -weights.view(I8)).view(U8)
+        weights, magnitudes = operand
         return self.accumulate(partial, magnitudes, intrinsic("x86.avx2.psign.b", self.vector(I8), signed, weights))
 
     def widen_halves(self, halves: Value) -> Value:
         return halves.view(F16).to(F32)
+
+    def gather(self, table: Pointer, indices: Value) -> Value:
+        lanes = self.vector(U32)
+        untouched, every_lane, stride = constant(lanes, 0), constant(lanes, -1), constant(I8, 4)
+        return intrinsic("x86.avx2.gather.d.d.256", lanes, untouched, table, indices, every_lane, stride)
 
 
 class Avx2Gather(Avx2):
@@ -67,8 +80,3 @@ class Avx2Gather(Avx2):
 
     name = "avx2-gather"
     gathers = True
-
-    def gather(self, table: Pointer, indices: Value) -> Value:
-        lanes = self.vector(U32)
-        untouched, every_lane, stride = constant(lanes, 0), constant(lanes, -1), constant(I8, 4)
-        return intrinsic("x86.avx2.gather.d.d.256", lanes, untouched, table, indices, every_lane, stride)

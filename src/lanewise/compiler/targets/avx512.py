@@ -1,20 +1,51 @@
-"""x86 with 512-bit vectors, VNNI, VBMI and GFNI: Ice Lake, Zen 4 and later."""
+"""x86 with 512-bit vectors."""
 
 from collections.abc import Mapping, Sequence
 
 from lanewise.compiler.targets.avx2 import Avx2, choose_part
-from lanewise.compiler.targets.portable import Run
+from lanewise.compiler.targets.vnni import Vnni
 from lanewise.compiler.types import I8, I16, I32, U8, U32
-from lanewise.compiler.values import Index, Value, add_neighbours, constant, intrinsic
+from lanewise.compiler.values import Index, Value, constant, intrinsic, select
 
 
-class Avx512(Avx2):
-    name = "avx512"
-    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "avx512vbmi", "gfni")
+class Avx512Bw(Avx2):
+    """Skylake: AVX2's operations at twice the width."""
+
+    name = "avx512bw"
+    features: tuple[str, ...] = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
     lanes = 16
-    long_run = 4
-    centred_runs = (Run(8, 128), Run(4, 128))
     float_tokens = 6
+    register_table_size = 1024
+
+    def shuffle_bytes(self, table: Sequence[int], indices: Value) -> Value:
+        return intrinsic("x86.avx512.pshuf.b.512", self.vector(U8), constant(U8, [*table] * 4), indices)
+
+    def high_halves(self, words: Value) -> Value:
+        return words.to(U32) << 16
+
+    def multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
+        return intrinsic("x86.avx512.pmaddubs.w.512", self.vector(I16), unsigned, signed)
+
+    def multiply_words(self, total: Value, left: Value, right: Value) -> Value:
+        return total + intrinsic("x86.avx512.pmaddw.d.512", self.vector(I32), left.view(I16), right.view(I16))
+
+    def accumulate_signed(self, partial: Value, operand: Sequence[Value], signed: Value) -> Value:
+        weights, magnitudes = operand
+        return self.accumulate(partial, magnitudes, select(weights.view(I8) < 0, -signed, signed))
+
+
+class Avx512Vnni(Vnni, Avx512Bw):
+    """Cascade Lake."""
+
+    name = "avx512vnni"
+    features = (*Avx512Bw.features, "avx512vnni")
+
+
+class Avx512(Avx512Vnni):
+    """Ice Lake, Zen 4 and later, whose byte permutes hold whole codebooks in registers."""
+
+    name = "avx512"
+    features = (*Avx512Vnni.features, "avx512vbmi", "gfni")
     register_table_size = 4096
 
     def permute_bytes(self, table: Sequence[int], indices: Value) -> Value:
@@ -28,9 +59,6 @@ class Avx512(Avx2):
         """In each byte, the exclusive or of `base` and of `images[bit]` for every bit that is set."""
         rows = [sum((image >> out & 1) << bit for bit, image in images.items()) for out in reversed(range(8))]
         return intrinsic("x86.vgf2p8affineqb.512", self.vector(U8), vector, constant(U8, rows * 8), constant(I8, base))
-
-    def multiply_words(self, total: Value, left: Value, right: Value) -> Value:
-        return intrinsic("x86.avx512.vpdpwssd.512", self.vector(I32), total, left.view(I16), right.view(I16))
 
     def bit_field(self, vector: Value, shift: Index, bits: int) -> Value:
         if vector.type.bits == 8 and isinstance(shift, int) and shift > 0:
@@ -52,23 +80,3 @@ class Avx512(Avx2):
     def look_up(self, table: Sequence[int], indices: Sequence[Sequence[Value]]) -> list[Value]:
         parts = [table[first : first + 128] for first in range(0, len(table), 128)]
         return [choose_part([self.permute_bytes(part, index[0]) for part in parts], *index) for index in indices]
-
-    def multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
-        return intrinsic("x86.avx512.pmaddubs.w.512", self.vector(I16), unsigned, signed)
-
-    # A run's sum is one int32 in each lane.
-
-    def longest_run(self, top: int) -> int:
-        return (2**31 - 1) // (4 * top * 127)
-
-    def run_starts(self, pair_sums: Value, bias: int) -> Value:
-        return add_neighbours(pair_sums).to(I32) * -bias
-
-    def accumulate(self, partial: Value, unsigned: Value, signed: Value) -> Value:
-        return intrinsic("x86.avx512.vpdpbusd.512", self.vector(I32), partial, unsigned, signed)
-
-    def scale_operand(self, pair: Value, which: int) -> Value:
-        return (pair.view(U32) >> 16 if which else pair.view(U32) & 0xFFFF).view(I32)
-
-    def add_scaled(self, total: Value, partial: Value, scale: Value) -> Value:
-        return total + partial * scale

@@ -29,13 +29,17 @@ class Run(NamedTuple):
 
 class Target:
     name = "portable"
+    architecture: str | None = None  # any
     features: tuple[str, ...] = ()
     tuning: tuple[str, ...] = ()
     lanes = 8  # rows in a panel
     unrolled_tokens = 1  # up to here, each token count has a kernel of its own; above it they share one
     interleaved_tokens = 1  # whose sums advance in turn, to hide each other's latency
     long_run = 8  # vectors in a run whose latency is worth hiding even in a loop over tokens
-    centred_runs = (Run(4, 32), Run(2, 64))  # the true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16
+    centred_runs: tuple[Run, ...] = (
+        Run(4, 32),
+        Run(2, 64),
+    )  # the true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16
     signed_run = 1  # vectors that `accumulate_signed` can add up: two products of -128 and 127 just fit an int16
     float_tokens = 1  # in a batch, each of which keeps four vectors of sums in registers
     register_table_size = 0  # the most bytes of codebook that `look_up` is worth using for
@@ -46,7 +50,7 @@ class Target:
 
     @cached_property
     def machine(self) -> Machine:
-        return Machine(cpu.host_triple(), self.features, self.tuning)
+        return Machine(cpu.triple(self.architecture), self.features, self.tuning)
 
     @property
     def is_x86(self) -> bool:
@@ -87,6 +91,10 @@ class Target:
     def mirror_masks(self, vector: Value, bit: int) -> Value:
         """Bytes in which each nibble is 7 where its own `bit` was set, and otherwise 8."""
         return 0x88 - ((vector.view(U32) >> bit).view(U8) & 0x11)
+
+    def high_halves(self, words: Value) -> Value:
+        """Each 16 bits as the top of a lane."""
+        return words.to(U32) << 16
 
     def translate(self, vector: Value, shift: int, mapping: Mapping[int, int]) -> Value:
         """`mapping[nibble]` for the nibble at `shift` in each byte. The keys are consecutive."""
@@ -140,9 +148,13 @@ class Target:
     def accumulate(self, partial: Value, unsigned: Value, signed: Value) -> Value:
         return (partial.view(I16) + self.multiply_bytes(unsigned, signed)).view(I32)
 
-    def accumulate_signed(self, partial: Value, weights: Value, signed: Value) -> Value:
-        left, right = weights.view(I16), signed.view(I16)
-        return (partial.view(I16) + (left << 8 >> 8) * (right << 8 >> 8) + (left >> 8) * (right >> 8)).view(I32)
+    def signed_operand(self, weights: Value) -> list[Value]:
+        """Signed bytes, in the form in which `accumulate_signed` takes them."""
+        return [weights.view(I16) << 8 >> 8, weights.view(I16) >> 8]
+
+    def accumulate_signed(self, partial: Value, operand: Sequence[Value], signed: Value) -> Value:
+        (even, odd), right = operand, signed.view(I16)
+        return (partial.view(I16) + even * (right << 8 >> 8) + odd * (right >> 8)).view(I32)
 
     def scale_operand(self, pair: Value, which: int) -> Value:
         """One of each lane's two int16, in the form in which `add_scaled` takes its scale."""

@@ -9,11 +9,11 @@ import numpy as np
 
 from lanewise.files.gguf import GGUFFile
 from lanewise.formats import FORMATS
-from lanewise.kernels.panels.layout import find_layout
 from lanewise.gates.peers.worker import Peer
 from lanewise.gates.speed.routes import OurRoute, Route
 from lanewise.gates.speed.timing import alternate
 from lanewise.gates.weights import Weights
+from lanewise.kernels.panels.layout import find_layout
 
 RAM_BYTES = 256 << 20
 CACHED_WEIGHTS = 1024 * 4096  # the most, when the matrix is a slice of a model's

@@ -2,7 +2,22 @@
 
 import numpy as np
 
-from lanewise.compiler import F32, F64, I8, I32, Array, Kernel, Pointer, Target, Value, Variable, constant, loop, maximum, select
+from lanewise.compiler import (
+    F32,
+    F64,
+    I8,
+    I32,
+    Array,
+    Kernel,
+    Pointer,
+    Target,
+    Value,
+    Variable,
+    constant,
+    loop,
+    maximum,
+    select,
+)
 from lanewise.kernels.activations.records import INFINITY, RECORD_SIZE, load_block, peak_bits, store_record, to_bytes
 from lanewise.kernels.elementary import ROUNDER, round_to_even
 

@@ -37,7 +37,8 @@ def multiply_fixed(target: Target, layout: BlockLayout, unrolled: int | None, ca
             factors = [_in_q24(number) for number in floats]
             for parity in range(2):
                 values, offsets = (
-                    target.multiply_low_halves(_lanes(term, parity), _lanes(mantissa, parity)) << (_lanes(shift, parity) & 63)
+                    target.multiply_low_halves(_lanes(term, parity), _lanes(mantissa, parity))
+                    << (_lanes(shift, parity) & 63)
                     for term, (mantissa, shift) in zip(terms, factors, strict=True)
                 )
                 sums[2 * plane + parity] += values - offsets

@@ -5,29 +5,39 @@ and used at once. With more, a span of columns is dequantised once, and batches 
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import product
+from operator import itemgetter
 
 from lanewise.compiler import F32, Array, Index, Pointer, Target, Value, each, in_batches, loop, minimum
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call
 from lanewise.kernels.panels.columns import Columns, span_length
 from lanewise.kernels.panels.layout import FloatLayout, Layout
 
-UNROLLED_TOKENS = 2
 MOST_PANELS_TOGETHER = 8
 
 
+def unrolled_tokens(target: Target, layout: Layout) -> int:
+    """Up to here, a weight is used straight from its register. A block format's scales leave room for fewer sums."""
+    return 0 if not target.has_fma else 6 if isinstance(layout, FloatLayout) else 2
+
+
 def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: Call) -> None:
-    # Dequantising a block format takes long enough to hide half of the latency.
-    together = MOST_PANELS_TOGETHER if unrolled == 1 and isinstance(layout, FloatLayout) else 4
+    together = min(4, 2 * target.float_tokens // unrolled) if unrolled else 4
+    if unrolled and isinstance(layout, FloatLayout):
+        together = max(2, -(-MOST_PANELS_TOGETHER // unrolled))
     count, length, vector = unrolled or call.tokens, span_length(layout.format), target.vector(F32)
     source = Columns(target, layout, call.body, call.aside, call.blocks, (call.begin, call.end), together)
     results = Array(vector, together * (unrolled or MAX_TOKENS))
 
     def add_column(sums: Array, records: Sequence[Pointer], column: Index, weights: Callable[[int], Value]) -> None:
-        activations = [target.broadcast(record + column * 4, F32) for record in records]
-        for panel in range(together):
-            weight = weights(panel)
-            for token, activation in enumerate(activations):
-                sums[token * together + panel] = target.fma(weight, activation, sums[token * together + panel])
+        # Whichever there are fewer of stay in registers, while the others pass through one.
+        pairs = sorted(product(range(together), range(len(records))), key=itemgetter(len(records) > together))
+        weight, activation = cache(weights), cache(lambda token: target.broadcast(records[token] + column * 4, F32))
+        for panel, token in pairs:
+            sums[token * together + panel] = target.fma(
+                weight(panel), activation(token), sums[token * together + panel]
+            )
 
     for first in source.firsts():
         for index in each(count * together):
@@ -46,12 +56,13 @@ def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: 
                 for panel in range(together):
                     staged[column * together + panel] = weights(panel)
             for tokens in in_batches(count, target.float_tokens):
-                places = [token * together + panel for token in tokens for panel in range(together)]
-                sums, records = Array.of([results[place] for place in places]), [record(token) for token in tokens]
+                own, places = results.after(tokens[0] * together), range(len(tokens) * together)
+                sums, start = Array.of([own[place] for place in places]), record(tokens[0])
+                records = [start + i * 4 * length for i in range(len(tokens))]
                 for column in loop(span.length):
-                    add_column(sums, records, column, lambda panel: staged[column * together + panel])
-                for index, place in enumerate(places):
-                    results[place] = sums[index]
+                    add_column(sums, records, column, staged.after(column * together).reload)
+                for place in places:
+                    own[place] = sums[place]
 
         finished = Array.of([results[index] for index in range(unrolled * together)]) if unrolled else results
         for token in loop(count):

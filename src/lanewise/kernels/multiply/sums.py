@@ -1,6 +1,7 @@
 """A block's exact integer sums with int8 activations. Weights are decoded 32 at a time, once for all the tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from lanewise.compiler import F32, I16, I32, Array, Index, Pointer, Value, constant, each, in_batches, loop, minimum
@@ -10,6 +11,7 @@ from lanewise.kernels.panels.encoding import choose_encoding
 from lanewise.kernels.panels.reader import Reader
 
 _CHUNK = 32
+Weights = Callable[[Value, Value], Value]  # a vector of them: adds its products with some activations to a partial sum
 
 
 class Sums(NamedTuple):
@@ -45,12 +47,20 @@ class Summer:
             records = call.records + block * (self.format.block // length) * (self.count * RECORD_SIZE[length])
             yield from self._large_block(records) if length == 256 else self._small_block(records)
 
-    def _chunks(self) -> Iterator[tuple[Index, list[Value]]]:
+    def _chunks(self) -> Iterator[tuple[Index, list[Weights]]]:
         chunks = self.reader.layout.groups_in_step // 2
         for step in self.reader.steps():
             for chunk in range(chunks):
                 groups = (self.reader.weights(step, 2 * chunk + i, self.encoding.byte) for i in range(2))
-                yield step * chunks + chunk, [vector for group in groups for vector in group]
+                yield step * chunks + chunk, [self._operand(vector) for group in groups for vector in group]
+
+    def _operand(self, vector: Value) -> Weights:
+        if not self.encoding.signed:
+            return lambda partial, activations: self.target.accumulate(partial, vector, activations)
+        operand = cache(lambda: self.target.signed_operand(vector))  # made late, it holds registers for less long
+        if isinstance(self.count, Value):
+            operand()  # but not inside the loop over tokens
+        return lambda partial, activations: self.target.accumulate_signed(partial, operand(), activations)
 
     def _large_block(self, records: Pointer) -> Iterator[Sums]:
         target, encoding, totals, vectors = self.target, self.encoding, self.totals, self.format.sub_block // 4
@@ -59,7 +69,10 @@ class Summer:
         for chunk, weights in self._chunks():
             own_scales = {first: scales[chunk * (8 // vectors) + first // vectors] for first in range(0, 8, vectors)}
             for tokens in in_batches(self.count, self.batch):
-                sums, own = [totals[token] for token in tokens], [records + token * RECORD_SIZE[256] for token in tokens]
+                sums, own = (
+                    [totals[token] for token in tokens],
+                    [records + token * RECORD_SIZE[256] for token in tokens],
+                )
                 for first, scale in own_scales.items():
                     sums = self._add(sums, own, chunk, first, weights[first : first + vectors], scale)
                 for token, total in zip(tokens, sums, strict=True):
@@ -87,27 +100,39 @@ class Summer:
                     first = part * size // 4
                     totals = self._add([self.zero] * len(own), own, 0, first, weights[first : first + size // 4], one)
                     for token, record, total in zip(tokens, own, totals, strict=True):
-                        values, activations = (total * encoding.step).to(F32), target.broadcast(record + SUMS[32][size] + 4 * part, F32)
+                        values, activations = (
+                            (total * encoding.step).to(F32),
+                            target.broadcast(record + SUMS[32][size] + 4 * part, F32),
+                        )
                         if encoding.lowest:
-                            values = target.add_exact_product(activations, constant(values.type, encoding.lowest), values)
+                            values = target.add_exact_product(
+                                activations, constant(values.type, encoding.lowest), values
+                            )
                         scale = target.broadcast(record + SCALE[32], F32)
                         yield Sums(token, [values, activations][: len(floats)], [f[which] for f in floats], scale)
 
     def _add(
-        self, totals: list[Value], records: Sequence[Pointer], chunk: Index, first: int, weights: list[Value], scale: Value
+        self,
+        totals: list[Value],
+        records: Sequence[Pointer],
+        chunk: Index,
+        first: int,
+        weights: list[Weights],
+        scale: Value,
     ) -> list[Value]:
         """Adds `scale * weight * activation` to each token's total, for the chunk's vectors from `first` on."""
         target, run = self.target, self.encoding.run
-        accumulate = target.accumulate_signed if self.encoding.signed else target.accumulate
         values = [record + chunk * _CHUNK + 4 * first for record in records]
         for start in range(0, len(weights), run.vectors):
             partials = [self.zero] * len(records)
             if run.bias:
                 offset = STARTS[target.centred_runs.index(run)] + (first + start) // run.vectors * 4
-                partials = [target.broadcast(record + chunk * (_CHUNK // run.vectors) + offset, I32) for record in records]
+                partials = [
+                    target.broadcast(record + chunk * (_CHUNK // run.vectors) + offset, I32) for record in records
+                ]
             for i in range(start, start + run.vectors):
                 partials = [
-                    accumulate(partial, weights[i], target.activations(source, i))
+                    weights[i](partial, target.activations(source, i))
                     for partial, source in zip(partials, values, strict=True)
                 ]
             totals = [target.add_scaled(total, partial, scale) for total, partial in zip(totals, partials, strict=True)]

@@ -1,6 +1,8 @@
 """Several panels at once, as columns of float32 weights."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from lanewise.compiler import (
@@ -13,6 +15,7 @@ from lanewise.compiler import (
     Pointer,
     Target,
     Value,
+    in_batches,
     loop,
     minimum,
     select,
@@ -42,7 +45,14 @@ class Columns:
     """Reads panels `begin` up to `end`, `together` at a time. Past the end, the last panel stands in."""
 
     def __init__(
-        self, target: Target, layout: Layout, body: Pointer, aside: Pointer, blocks: Value, panels: tuple[Value, Value], together: int
+        self,
+        target: Target,
+        layout: Layout,
+        body: Pointer,
+        aside: Pointer,
+        blocks: Value,
+        panels: tuple[Value, Value],
+        together: int,
     ) -> None:
         self.target, self.layout, self.body, self.blocks, self.together = target, layout, body, blocks, together
         self.begin, self.end = panels
@@ -63,19 +73,21 @@ class Columns:
 
     def _float_spans(self, layout: FloatLayout, first: Value) -> Iterator[Span]:
         size = layout.block_size(self.target)
+        run = max(2, CACHE_LINE // size)  # columns in a turn of the loop
         panels = [self.body + self._start(first + i) * size for i in range(self.together)]
         for number in loop((self.blocks - 1) // STEP + 1):
             length = minimum(self.blocks - number * STEP, STEP)
 
             def columns() -> Iterator[tuple[Index, Callable[[int], Value]]]:
-                for column in loop(length):
-                    offset = (number * STEP + column) * size
-                    # Each column asks ahead for some of the panels, in turn: between them, for every cache line.
-                    sharing = max(1, CACHE_LINE // size)
-                    for i in range(0, self.together, sharing):
-                        panel = self.body + self._start(first + i + column % sharing) * size
-                        (panel + offset + _PREFETCH_DISTANCE).prefetch()
-                    yield column, lambda i: load_floats(self.target, layout.format.name, panels[i] + offset)
+                for batch in in_batches(length, run):
+                    starts = [panel + (number * STEP + batch[0]) * size for panel in panels]
+                    for start, line in product(starts, range(0, run * size * (len(batch) == run), CACHE_LINE)):
+                        (start + (_PREFETCH_DISTANCE + line)).prefetch()
+                    for i, column in enumerate(batch):
+                        yield (
+                            column,
+                            lambda panel: load_floats(self.target, layout.format.name, starts[panel] + i * size),
+                        )
 
             yield Span(number, length, columns)
 
@@ -88,19 +100,31 @@ class Columns:
         # With a float16 scale every product here is exact and in range, so one FMA gives ggml's weight.
         fused = target.has_fma and format.d.kind == "F16"
 
-        def weight(panel: int, group: Index, j: int, k: int) -> Value:
-            sub_block = panel * sub_blocks + group * GROUP // format.sub_block
-            word = codes[panel * vectors + group * 4 + j]
-            shift = 8 * k % 24  # a byte can be converted where it lies, and the scale made to match
-            byte = (word >> 24 if k == 3 else word & 0xFF << shift).view(I32).to(F32)
-            if fused:
-                return target.fma(byte, scales[sub_block] * 2.0**-shift, offsets[sub_block])
-            value = byte * (encoding.step * 2.0**-shift) + encoding.lowest
-            return value * scales[sub_block] + offsets[sub_block] if format.dmin else value * scales[sub_block]
+        def group_columns(group: Index) -> Iterator[Callable[[int], Value]]:
+            sub_block, words = group * GROUP // format.sub_block, codes.after(group * 4)
+            own_scales, own_offsets = scales.after(sub_block), offsets.after(sub_block)
+            offset = cache(lambda panel: own_offsets.reload(panel * sub_blocks))
+            for k in range(4):
+                shift = 8 * k % 24  # a byte can be converted where it lies, and the scale made to match
+                factor = 2.0**-shift if fused else 1
+                scale = cache(lambda panel: own_scales.reload(panel * sub_blocks) * factor)
+
+                def weight(panel: int) -> Value:
+                    word = words.reload(panel * vectors + j)
+                    byte = (word >> 24 if k == 3 else word & 0xFF << shift).view(I32).to(F32)
+                    if fused:
+                        return target.fma(byte, scale(panel), offset(panel))
+                    scaled = (byte * (encoding.step * 2.0**-shift) + encoding.lowest) * scale(panel)
+                    return scaled + offset(panel) if format.dmin else scaled
+
+                for j in range(4):  # noqa: B007 (`weight` reads it)
+                    yield weight
 
         for block in loop(self.blocks):
             for panel in loop(self.together):
-                next_round = select(block + 1 < self.blocks, self._start(first) + block + 1, self._start(first + self.together))
+                next_round = select(
+                    block + 1 < self.blocks, self._start(first) + block + 1, self._start(first + self.together)
+                )
                 following = select(panel + 1 < self.together, self._start(first + panel + 1) + block, next_round)
                 reader.open(self._start(first + panel) + block, following)
                 for index, (scale, *lowered) in enumerate(self._sub_block_scales()):
@@ -114,10 +138,9 @@ class Columns:
             for step in loop(layout.steps):
 
                 def columns() -> Iterator[tuple[Index, Callable[[int], Value]]]:
-                    for index in loop(layout.groups_in_step):
-                        group = step * layout.groups_in_step + index
-                        for k, j in (divmod(column, 4) for column in range(GROUP)):
-                            yield index * GROUP + (4 * k + j), lambda panel: weight(panel, group, j, k)
+                    for group in loop(layout.groups_in_step):
+                        for i, weight in enumerate(group_columns(step * layout.groups_in_step + group)):
+                            yield group * GROUP + i, weight
 
                 yield Span(block * layout.steps + step, span_length(format), columns)
 
@@ -127,6 +150,7 @@ class Columns:
         count = format.block // format.sub_block
         for index in range(count):
             yield [
-                floats[index * len(floats) // count] * (pairs[index // 2].view(I32) << 16 - index % 2 * 16 >> 16).to(F32)
+                floats[index * len(floats) // count]
+                * (pairs[index // 2].view(I32) << 16 - index % 2 * 16 >> 16).to(F32)
                 for floats, pairs in parts
             ]

@@ -36,7 +36,7 @@ def choose_encoding(target: Target, format: BlockFormat) -> Encoding:
     if plain.lowest == 0:
         return plain
     values = {code: value // step for code, value in format.weights.values.items()}
-    if target.signed_run >= plain.run.vectors and target.signed_run > 1 or plain.run.vectors == 0:
+    if (target.signed_run >= plain.run.vectors and target.signed_run > 1) or plain.run.vectors == 0:
         run = Run(min(target.signed_run, format.sub_block // 4))
         return Encoding({code: value % 256 for code, value in values.items()}, step, 0, run, signed=True)
     # Centring needs no correction, and halves a sum's worst case: so use it wherever the runs are no shorter.

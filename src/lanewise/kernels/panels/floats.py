@@ -11,7 +11,8 @@ UNSIGNED = {8: U8, 16: U16, 32: U32}
 
 def load_floats(target: Target, kind: FloatKind, source: Pointer) -> Value:
     """One for each lane."""
-    return widen(target, kind, source.load(UNSIGNED[FLOAT_BITS[kind]][target.lanes]))
+    type = UNSIGNED[FLOAT_BITS[kind]][target.lanes]
+    return widen(target, kind, source.reload(type) if kind == "F32" else source.load(type))
 
 
 def widen(target: Target, kind: FloatKind, bits: Value) -> Value:
@@ -21,7 +22,7 @@ def widen(target: Target, kind: FloatKind, bits: Value) -> Value:
         case "F16":
             return target.widen_halves(bits)
         case "BF16":
-            return (bits.to(U32) << 16).view(F32)
+            return target.high_halves(bits).view(F32)
         case "E8M0":  # 2 ** (bits - 128), which for the lowest two is subnormal
             exponent = bits.to(I32)
             return select(exponent < 2, exponent + 1 << 21, exponent - 1 << 23).view(F32)

@@ -51,7 +51,9 @@ class Reader:
         (source + PREFETCH_DISTANCE // layout.block_size(target) * layout.aside_size(target) + CACHE_LINE).prefetch()
         for part in self.format.floats:
             size = part.bits.shape[1] // 8 * target.lanes
-            parts.append([load_floats(target, part.kind, source + size * i) * part.factor for i in range(len(part.bits))])
+            parts.append(
+                [load_floats(target, part.kind, source + size * i) * part.factor for i in range(len(part.bits))]
+            )
             source += size * len(part.bits)
         return parts
 
@@ -74,7 +76,9 @@ class Reader:
         if group == 0:
             self._step_signs = self._unpack_signs([read(step, 0) for read in self._signs])
         levels = self._lookup.levels(step, group)
-        return [plane ^ target.mirror_masks(signs, group) for plane, signs in zip(levels, self._step_signs, strict=True)]
+        return [
+            plane ^ target.mirror_masks(signs, group) for plane, signs in zip(levels, self._step_signs, strict=True)
+        ]
 
     def _unpack_signs(self, stored: list[Value]) -> list[Value]:
         """A bit for every weight of a step."""
