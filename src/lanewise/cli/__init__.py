@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from cyclopts import App
 
 from lanewise.cli.bench import bench
+from lanewise.cli.compare import compare
 from lanewise.cli.demo import demo
 from lanewise.cli.inspect import inspect
 from lanewise.cli.terminal import printable
+from lanewise.cli.verify import verify
 
 app = App(name="lanewise", help="Fast CPU kernels for quantised language models.")
-for command in (demo, inspect, bench):
+for command in (demo, inspect, bench, compare, verify):
     app.command(command)
 
 

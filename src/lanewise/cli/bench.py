@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import numpy as np
 from cyclopts import Parameter
 
-from lanewise.cli.options import Count, Repeatable, parse_shape
+from lanewise.cli.options import Count, Repeatable, Rounds, parse_shape
 from lanewise.cli.terminal import console, print_json, print_table, progress_bar
 from lanewise.compiler.targets import choose_target
 from lanewise.files.gguf import open_gguf
@@ -31,7 +31,7 @@ def bench(
     place: Annotated[tuple[Literal["cache", "RAM"], ...], Repeatable] = ("cache", "RAM"),
     shape: str = "1024x4096",
     target: str | None = None,
-    rounds: int = 3,
+    rounds: Rounds = 3,
     json: Annotated[bool, Parameter(negative=())] = False,
 ) -> None:
     """Time `linear` on one pinned thread, by format and token count.
@@ -48,8 +48,6 @@ def bench(
         rounds: How many turns each side has: at least 3.
         json: Print JSON, for scripts.
     """
-    if rounds < 3:
-        raise ValueError(f"--rounds must be at least 3, not {rounds}")
     chosen, formats = choose_target(target), [find_format(name).name for name in format or FORMATS]
     loads, skipped = _model_workloads(file, formats, place) if file else (_random_workloads(shape, formats, place), [])
 

@@ -7,6 +7,7 @@ from cyclopts import Parameter, validators
 
 Repeatable = Parameter(negative=())
 Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
+Rounds = Annotated[int, Parameter(validator=validators.Number(gte=3))]
 
 
 def parse_shape(text: str) -> tuple[int, int]:

@@ -25,7 +25,7 @@ class Kernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self.body, self.name = body, body.__name__
-        self._addresses: dict[tuple[Hashable, ...], int] = {}
+        self._addresses: dict[tuple[Target, *tuple[Hashable, ...]], int] = {}
         parameters = inspect.signature(body).parameters.values()
         self._run_time = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
         self._arguments = [name for name in self._run_time if name not in ("begin", "end")]
@@ -44,9 +44,20 @@ class Kernel:
             self.body(target, *options, **values)
             return emitter.module()
 
-    def object_file(self, target: Target, *options: Hashable) -> bytes:
-        description = repr((self.body.__module__, self.body.__qualname__, target, target.machine, options))
-        return cache.cached(description, lambda: llvm.compile_object(self.trace(target, *options), target.machine))
+    def describe(self, target: Target, *options: Hashable) -> str:
+        return f"{self.name}({', '.join(map(str, (target.name, *options)))})"
+
+    def object_file(self, target: Target, *options: Hashable, elf: bool = False) -> bytes:
+        """With `elf`, as on Linux: the same code, but in a container that tools can read on any OS."""
+        machine = target.machine
+        if elf and "linux" not in machine.triple:
+            machine = machine._replace(triple=f"{machine.triple.partition('-')[0]}-unknown-linux-gnu")
+        description = repr((self.body.__module__, self.body.__qualname__, target, machine, options))
+        return cache.cached(description, lambda: llvm.compile_object(self.trace(target, *options), machine))
+
+    def identify(self, address: int) -> str | None:
+        """Describes the compiled form that is at this address, if there is one."""
+        return next((self.describe(*key) for key, at in self._addresses.items() if at == address), None)
 
     def address(self, target: Target, *options: Hashable) -> int:
         key = (target, *options)

@@ -29,7 +29,7 @@ def join(*parts: Bits) -> Bits:
 
 
 def planes(field: Bits, run: int, width: int) -> Bits:
-    """Numbers of `width` bits, where each `run` of bytes has `run` of them in its lowest bits, the next above, and so on."""
+    """Numbers of `width` bits. Each `run` of bytes has as many in its lowest bits, the next above them, and so on."""
     return field.reshape(-1, run, 8 // width, width).swapaxes(1, 2).reshape(-1, width)
 
 

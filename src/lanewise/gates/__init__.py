@@ -1,1 +1,1 @@
-"""What proves the kernels: their speed beside the peers', and the data to run them on."""
+"""What proves the kernels: checks of their results, and timings beside the peers'."""

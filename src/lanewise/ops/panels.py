@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from lanewise.kernels.expand import contract, expand
 from lanewise.kernels.pack import pack
 from lanewise.kernels.panels.layout import Layout, find_layout
 from lanewise.kernels.peak import peak_weights
-from lanewise.runtime import Plan, Step, address, aligned_bytes, thread_count
+from lanewise.runtime import Plan, Step, address, aligned_bytes
 
 _REGROUP_WORK = 16  # regrouping a byte takes about as long as multiplying it by this many tokens
 _serials = itertools.count()
@@ -26,12 +25,15 @@ class Panels:
     """`memory` has every panel's blocks, then every panel's float scales."""
 
     def __init__(self, target: Target, layout: Layout, rows: int, blocks: int, memory: NDArray[np.uint8]) -> None:
-        self.target, self.layout, self.rows, self.blocks, self.memory = target, layout, rows, blocks, memory
+        self.target, self.layout, self.rows, self.blocks = target, layout, rows, blocks
         self.cols, self.lanes, self.count = blocks * layout.format.block, target.lanes, -(-rows // target.lanes)
-        self.panel_size = blocks * layout.block_size(target)
-        self.body = address(memory)
+        self.panel_size, self.all_rows = blocks * layout.block_size(target), range(rows)
+        self._peak: float | None = None
+        self.place(memory)
+
+    def place(self, memory: NDArray[np.uint8]) -> None:
+        self.memory, self.body = memory, address(memory)
         self.aside = self.body + self.count * self.panel_size
-        self.all_rows = range(rows)
         self.plans: dict[Hashable, Any] = {}  # recorded for the shapes that it has been called with
         self.serial = next(_serials)  # names it in another matrix's plans, without keeping it alive
 
@@ -44,16 +46,17 @@ class Panels:
         """The panels that have these rows: the first, and the one after the last."""
         return rows.start // self.lanes, -(-rows.stop // self.lanes)
 
-    @cached_property
-    def peak(self) -> float:
-        """The largest magnitude of a weight."""
-        peaks = np.empty(self.count * self.lanes, np.float32)
-        kernel, arguments = (
-            peak_weights.address(self.target, self.layout),
-            (self.body, self.aside, self.blocks, address(peaks)),
-        )
-        Plan([Step(kernel, 0, self.count, _REGROUP_WORK * self.panel_size, arguments)]).run(thread_count(None))
-        return float(np.nan_to_num(peaks, nan=np.inf, posinf=np.inf).max(initial=0))
+    def peak(self, threads: int) -> float:
+        """The largest magnitude of a weight; infinity if one is not finite."""
+        if self._peak is None:
+            peaks, kernel = (
+                np.empty(self.count * self.lanes, np.float32),
+                peak_weights.address(self.target, self.layout),
+            )
+            arguments = self.body, self.aside, self.blocks, address(peaks)
+            Plan([Step(kernel, 0, self.count, _REGROUP_WORK * self.panel_size, arguments)]).run(threads)
+            self._peak = float(np.nan_to_num(peaks, nan=np.inf, posinf=np.inf).max(initial=0))
+        return self._peak
 
     def fill(self, raw: NDArray[np.uint8], threads: int) -> None:
         """`raw` is [rows, row_bytes], with the bytes of a row adjacent."""

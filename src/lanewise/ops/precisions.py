@@ -120,7 +120,7 @@ def fixed_planes(x: NDArray[np.float32], matrices: list[Panels], threads: int) -
         plan = w.plans["survey", tokens] = Plan([step], inputs=2)
     plan.run(threads, address(x), address(found))
     peak, total = map(max, zip(*found.tolist(), (0.0, 0.0), strict=True))
-    weight = max(matrix.peak for matrix in matrices)
+    weight = max(matrix.peak(threads) for matrix in matrices)
     if not weight < np.inf:
         raise ValueError("the fixed precision needs finite weights, and this matrix has a scale that is not")
     # Rounding adds at most a half to each activation. The margin covers the rounding of `total` and `weight`.

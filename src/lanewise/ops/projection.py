@@ -1,4 +1,4 @@
-"""The plan for one shape of `linear` or `swiglu`: prepare the activations, then multiply, a tile of tokens at a time."""
+"""The plan for one shape of `linear` or `swiglu`: for each tile of tokens, prepare the activations, then multiply."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise

@@ -63,9 +63,11 @@ class Plan:
 
     def __init__(self, steps: Iterable[Step], inputs: int = 0, workspace: int = 0) -> None:
         words: list[int] = []
+        self.kernels: set[int] = set()
         stops, work = [0], 0
         for step in (piece for whole in steps for piece in _in_pieces(whole)):
             assert len(step.arguments) <= MAX_ARGUMENTS
+            self.kernels.add(step.kernel)
             if work > _WORK_BETWEEN_RETURNS:
                 stops, work = [*stops, len(words)], 0
             work += (step.end - step.begin) * step.work

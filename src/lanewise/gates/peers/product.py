@@ -112,5 +112,11 @@ class Product:
         self.ggml.call("ggml_backend_tensor_get", tensor, result.ctypes.data, 0, result.nbytes)
         return result
 
+    def kernel(self) -> str:
+        tensor = self._weights[0][0]
+        stored_as = self.ggml.call("ggml_type_name", c_int.from_address(tensor).value, result=ctypes.c_char_p)
+        buffer = self.ggml.call("ggml_backend_buffer_name", self._arenas[0].buffer, result=ctypes.c_char_p)
+        return f"ggml_mul_mat on {stored_as.decode()} in a {buffer.decode()} buffer"
+
     def time(self) -> float:
         return best_time(self._run)

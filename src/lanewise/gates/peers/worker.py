@@ -10,11 +10,13 @@ import loky
 import numpy as np
 from numpy.typing import NDArray
 
+from lanewise.gates.peers.blas import BlasProduct
 from lanewise.gates.peers.library import Library, library_files
 from lanewise.gates.peers.product import Product
 from lanewise.gates.weights import Weights
 
 T = TypeVar("T")
+PEER_ROUTES = ("plain", "repacked", "blas")
 
 
 @cache
@@ -31,12 +33,12 @@ def _with_library(folder: Path, function: Callable[..., T], *arguments: Any) -> 
 
 
 @cache
-def _product(library: Library, repack: bool) -> Product:
-    return Product(library, repack)
+def _product(library: Library, route: str) -> Product | BlasProduct:
+    return BlasProduct(library) if route == "blas" else Product(library, repack=route == "repacked")
 
 
-def _on_product(library: Library, repack: bool, method: str, *arguments: Any) -> Any:
-    return getattr(_product(library, repack), method)(*arguments)
+def _on_product(library: Library, route: str, method: str, *arguments: Any) -> Any:
+    return getattr(_product(library, route), method)(*arguments)
 
 
 def _project_name(library: Library) -> str:
@@ -66,24 +68,27 @@ class Peer:
         return result
 
     def routes(self) -> list["PeerRoute"]:
-        return [PeerRoute(self, repack) for repack in (False, True)]
+        return [PeerRoute(self, route) for route in ("plain", "repacked")]
 
 
 class PeerRoute:
     """A `Product` in a peer's process."""
 
-    def __init__(self, peer: Peer, repack: bool) -> None:
-        self.peer, self.repack = peer, repack
-        self.name = f"{peer.name} {'repacked' if repack else 'plain'}"
+    def __init__(self, peer: Peer, route: str) -> None:
+        self.peer, self.route, self.name = peer, route, f"{peer.name} {route}"
+        self.precision: str | None = None
 
     def load(self, matrices: Sequence[Weights]) -> bool:
-        return bool(self.peer.run(_on_product, self.repack, "load", matrices))
+        return bool(self.peer.run(_on_product, self.route, "load", matrices))
 
     def prepare(self, inputs: dict[int, NDArray[np.float32]], threads: int) -> None:
-        self.peer.run(_on_product, self.repack, "prepare", inputs, threads)
+        self.peer.run(_on_product, self.route, "prepare", inputs, threads)
 
     def first_result(self) -> NDArray[np.float32]:
-        return np.asarray(self.peer.run(_on_product, self.repack, "first_result"))
+        return np.asarray(self.peer.run(_on_product, self.route, "first_result"))
+
+    def kernel(self) -> str:
+        return str(self.peer.run(_on_product, self.route, "kernel"))
 
     def time(self) -> float:
-        return float(self.peer.run(_on_product, self.repack, "time"))
+        return float(self.peer.run(_on_product, self.route, "time"))

@@ -9,11 +9,12 @@ import numpy as np
 
 from lanewise.files.gguf import GGUFFile
 from lanewise.formats import FORMATS
+from lanewise.gates.catalogue import layouts_of
+from lanewise.gates.oracle import relative_error
 from lanewise.gates.peers.worker import Peer
 from lanewise.gates.speed.routes import OurRoute, Route
 from lanewise.gates.speed.timing import alternate
 from lanewise.gates.weights import Weights
-from lanewise.kernels.panels.layout import find_layout
 
 RAM_BYTES = 256 << 20
 CACHED_WEIGHTS = 1024 * 4096  # the most, when the matrix is a slice of a model's
@@ -75,11 +76,6 @@ def cached_slice(matrices: Sequence[Weights]) -> Weights:
     return weights._replace(raw=weights.raw[: max(64, CACHED_WEIGHTS // weights.cols // 64 * 64)])
 
 
-def layouts_of(format: str, layouts: Sequence[str]) -> list[str]:
-    """Without a codebook, expanded is compact, and is timed once."""
-    return list(layouts if find_layout(FORMATS[format], "expanded").expanded else layouts[:1])
-
-
 def measure(
     workload: Workload,
     token_counts: Sequence[int],
@@ -91,7 +87,10 @@ def measure(
     """Yields each token count's cells, one for each layout."""
     matrices, rng = workload.matrices, np.random.default_rng(0)
     format, rows = matrices[0].format, sum(weights.rows * weights.cols for weights in matrices) / ROW
-    ours = [OurRoute(layout, target) for layout in layouts_of(format, layouts)]
+    ours = [
+        OurRoute(layout, target)
+        for layout in [*filter(layouts_of(FORMATS[format]).__contains__, layouts)] or layouts[:1]
+    ]
     for route in ours:
         route.load(matrices)
     theirs = [route for peer in peers for route in peer.routes() if route.load(matrices)]
@@ -104,10 +103,7 @@ def measure(
         _check_same_product(routes)
         times = dict(zip(routes, alternate([route.time for route in routes], rounds), strict=True))
         best = [min((r for r in theirs if r.peer is peer), key=times.__getitem__, default=None) for peer in peers]
-        peer_times = [
-            PeerTime(r.peer.name, "repacked" if r.repack else "plain", times[r] / rows * 1e9) if r else None
-            for r in best
-        ]
+        peer_times = [PeerTime(r.peer.name, r.route, times[r] / rows * 1e9) if r else None for r in best]
         yield [
             Cell(
                 format,
@@ -124,9 +120,9 @@ def measure(
 
 
 def _check_same_product(routes: Sequence[Route]) -> None:
-    expected, *results = (route.first_result().astype(np.float64) for route in routes)
+    expected, *results = (route.first_result() for route in routes)
     for route, result in zip(routes[1:], results, strict=True):
-        if not np.linalg.norm(result - expected) <= _SAME_PRODUCT * np.linalg.norm(expected):
+        if not relative_error(result, expected) <= _SAME_PRODUCT:
             raise ValueError(
                 f"{route.name} and {routes[0].name} give different products, so their times are not compared"
             )

@@ -8,12 +8,16 @@ from numpy.typing import NDArray
 
 from lanewise.gates.speed.timing import best_time
 from lanewise.gates.weights import Weights
+from lanewise.kernels.multiply import multiply
+from lanewise.ops.arguments import check_matrix
 from lanewise.ops.linear import linear
 from lanewise.ops.matrix import Matrix
+from lanewise.ops.projection import Projection
 
 
 class Route(Protocol):
     name: str
+    precision: str | None  # a peer has none of ours
 
     def load(self, matrices: Sequence[Weights]) -> bool:
         """Takes its own copy of each, in place of any before. Returns whether it has kernels for them."""
@@ -24,6 +28,9 @@ class Route(Protocol):
     def first_result(self) -> NDArray[np.float32]:
         """Runs every product, and returns the first."""
 
+    def kernel(self) -> str:
+        """What the last run really ran."""
+
     def time(self) -> float:
         """One round's seconds for every product, from float32 activations."""
 
@@ -31,8 +38,8 @@ class Route(Protocol):
 class OurRoute:
     """Through the public `linear`, so the time includes Python, the checks and rounding the activations."""
 
-    def __init__(self, layout: str, target: str | None = None) -> None:
-        self.name, self.layout, self.target = layout, layout, target
+    def __init__(self, layout: str, target: str, precision: str | None = None, name: str | None = None) -> None:
+        self.name, self.layout, self.target, self.precision = name or layout, layout, target, precision
 
     def load(self, matrices: Sequence[Weights]) -> bool:
         self.matrices: list[Matrix] = []  # frees the old ones first
@@ -43,10 +50,16 @@ class OurRoute:
         self._products, self._threads = [(inputs[w.shape[1]], w) for w in self.matrices], threads
 
     def _run(self) -> list[NDArray[np.float32]]:
-        return [linear(x, w, threads=self._threads) for x, w in self._products]
+        return [linear(x, w, threads=self._threads, precision=self.precision) for x, w in self._products]
 
     def first_result(self) -> NDArray[np.float32]:
         return self._run()[0]
+
+    def kernel(self) -> str:
+        """Read from the plans that `linear` recorded for the matrix."""
+        recorded = check_matrix(self.matrices[0], "w").plans.values()
+        addresses = {address for each in recorded if isinstance(each, Projection) for address in each.plan.kernels}
+        return " and ".join(sorted(filter(None, map(multiply.identify, addresses))))
 
     def time(self) -> float:
         return best_time(self._run)

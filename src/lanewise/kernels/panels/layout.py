@@ -53,7 +53,7 @@ class BlockLayout:
         self.vectors = -(-self._bits_in_lane // 32)
 
     def __repr__(self) -> str:
-        return f"BlockLayout({self.format!r}, expanded={self.expanded})"
+        return f"{self.format.name} {'expanded' if self.expanded else 'compact'}"
 
     def _add(self, bits: Bits) -> Stream:
         """Streams of bytes must come first, and fill whole vectors."""
@@ -81,7 +81,7 @@ class BlockLayout:
 
     @property
     def lane_bits(self) -> Bits:
-        """[words, 32]: which of the format's bits a lane holds, or -1. After the vectors, a word for each float aside."""
+        """[words, 32]: the format's bits that a lane holds, or -1. After the vectors, a word for each float aside."""
         held = np.full((self.vectors + len(self.aside), 32), -1)
         for stream in self.streams:
             held.flat[stream.places] = stream.bits
@@ -102,6 +102,9 @@ class FloatLayout:
 
     format: FloatFormat
     expanded = False
+
+    def __repr__(self) -> str:
+        return self.format.name
 
     def block_size(self, target: Target) -> int:
         return self.format.block_bytes * target.lanes

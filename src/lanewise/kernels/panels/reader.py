@@ -13,7 +13,7 @@ PREFETCH_DISTANCE = 3072
 
 
 class Reader:
-    """Blocks are numbered through the whole matrix. `open` each, then call `weights` for each of its groups in order."""
+    """Blocks are numbered through the whole matrix. `open` each, then call `weights` for its groups in order."""
 
     def __init__(self, target: Target, layout: BlockLayout, body: Pointer, aside: Pointer, first: Index) -> None:
         self.target, self.layout, self.format = target, layout, layout.format

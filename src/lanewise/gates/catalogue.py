@@ -1,0 +1,50 @@
+"""Every way to run a format, and every kernel that can be compiled for it."""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from lanewise.compiler import Kernel, Target
+from lanewise.formats import BlockFormat, Format
+from lanewise.kernels.activations.fixed import cut_into_planes, survey
+from lanewise.kernels.activations.floats import arrange_floats
+from lanewise.kernels.activations.int8 import round_to_int8
+from lanewise.kernels.dequantize import dequantize
+from lanewise.kernels.expand import contract, expand
+from lanewise.kernels.multiply import floats, multiply
+from lanewise.kernels.pack import pack
+from lanewise.kernels.panels.columns import span_length
+from lanewise.kernels.panels.layout import BlockLayout, find_layout
+from lanewise.kernels.peak import peak_weights
+from lanewise.kernels.swiglu import swiglu
+from lanewise.ops.precisions import precisions_of
+
+
+def layouts_of(format: Format) -> list[str]:
+    """Those that differ: without a codebook, expanded is compact."""
+    return ["compact", "expanded"] if find_layout(format, "expanded").expanded else ["compact"]
+
+
+def routes(format: Format, targets: Sequence[Target]) -> Iterator[tuple[Target, str]]:
+    """Each target and layout. A gathering target differs from its twin only where there are indices to look up."""
+    for target in targets:
+        has_twin = target.gathers and any(f"{other.name}-gather" == target.name for other in targets)
+        for name in layouts_of(format):
+            layout = find_layout(format, name)
+            if not has_twin or (isinstance(layout, BlockLayout) and layout.has_indices):
+                yield target, name
+
+
+def kernels(target: Target, format: Format, layout_name: str) -> Iterator[tuple[Kernel, tuple[Hashable, ...]]]:
+    """Each kernel, with its options after the target."""
+    layout, precisions = find_layout(format, layout_name), precisions_of(format)
+    yield from ((swiglu, ()), (dequantize, (layout,)), (arrange_floats, (span_length(format),)))
+    if layout.expanded:
+        yield from ((expand, (format,)), (contract, (format,)))
+    else:
+        yield from ((pack, (layout, backwards)) for backwards in (False, True))
+    if isinstance(format, BlockFormat):
+        yield round_to_int8, (format.activation_block,)
+    if "fixed" in precisions:
+        yield from ((survey, ()), (cut_into_planes, ()), (peak_weights, (layout,)))
+    for precision in precisions:
+        most = floats.unrolled_tokens(target, layout) if precision == "float" else target.unrolled_tokens
+        yield from ((multiply, (layout, precision, unrolled)) for unrolled in (*range(1, most + 1), None))
