@@ -1,0 +1,23 @@
+"""Prints a hash of each format's results. CI compares them between architectures, which one process cannot do."""
+
+import hashlib
+from itertools import product
+
+import numpy as np
+
+import lanewise as lw
+from lanewise.formats import FORMATS
+from lanewise.gates.catalogue import layouts_of
+from lanewise.gates.weights import random_weights
+from lanewise.ops.precisions import precisions_of
+
+for name, format in FORMATS.items():
+    rng, digest = np.random.default_rng(0), hashlib.sha256()
+    weights, x = random_weights(name, 37, 512, rng), rng.standard_normal((15, 512), np.float32)
+    for layout in layouts_of(format):
+        w = lw.Matrix(*weights, layout)
+        digest.update(w.to_bytes().tobytes() + (w.dequantize() + 0).tobytes())
+        for precision, tokens in product(precisions_of(format), (*range(1, 9), 15)):
+            digest.update(lw.linear(x[:tokens], w, precision=precision).tobytes())
+        digest.update(lw.swiglu(x, w, w).tobytes())
+    print(name, digest.hexdigest(), flush=True)

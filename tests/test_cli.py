@@ -1,0 +1,102 @@
+import json
+import re
+
+import pytest
+from test_gguf import write
+
+from lanewise.cli import main
+from lanewise.compiler.targets import choose_target
+from lanewise.gates import verify
+from lanewise.gates.speed import bench, timing
+from lanewise.gates.verify.report import Report
+from lanewise.gates.weights import SAMPLE
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Gives the exit status, and what was printed. Timings are cut short: no test here depends on one."""
+    monkeypatch.setattr(timing, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(bench, "RAM_BYTES", 1 << 20)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([*map(str, arguments)])
+        return stop.value.code or 0, capsys.readouterr().out
+
+    return run
+
+
+def test_demo_multiplies_real_weights(run):
+    status, text = run("demo")
+    errors = [float(error) for error in re.findall(r"([\d.]+)%", text)]
+    assert (status, len(errors)) == (0, 5)
+    assert all(0.5 < error < 2 for error in errors)
+    assert f"IQ3_S, compact, {choose_target().name}" in text
+
+
+def test_inspect_shows_text_as_text(run, tmp_path):
+    status, text = run("inspect", write(tmp_path / "a b.gguf"))
+    assert status == 0
+    assert r"naïve [red]\x1b[2J" in text
+    assert re.search(r"IQ3_S.weight +IQ3_S +5 x 256 +550", text)
+
+
+def test_bench_gives_a_cell_for_each_combination(run):
+    status, text = run("bench", SAMPLE, "--format", "IQ3_S", "--format", "Q4_K", "--tokens", 1, "--tokens", 3, "--json")
+    cells = json.loads(text)["cells"]
+    layouts = [("IQ3_S", "compact"), ("IQ3_S", "expanded"), ("Q4_K", "compact")]
+    wanted = [(place, *layout, tokens) for place in ("cache", "RAM") for layout in layouts for tokens in (1, 3)]
+    assert (status, [(c["place"], c["format"], c["layout"], c["tokens"]) for c in cells]) == (0, wanted)
+
+
+def test_bench_prints_a_table(run):
+    status, text = run("bench", "--format", "Q8_0", "--tokens", 2, "--shape", "33x96", "--place", "cache")
+    assert status == 0
+    assert re.search(r"cache +Q8_0 +compact +2 +[\d,]+ +\d+\.\d", text)
+
+
+def test_compare_names_the_kernels_and_adds_int8(run):
+    status, text = run("compare", "fixed", "float", SAMPLE, "--threads", 2)
+    assert status == 0
+    assert re.findall(r"Q4_K compact, (\w+), ", text) == ["fixed", "float", "int8"] * 2
+    assert all(words in text for words in ("exact regime", "x as fast as float", "Q4_K.down"))
+
+
+def test_compare_proves_layouts_and_targets_by_their_bits(run):
+    status, text = run("compare", "expanded", "compact:portable", "--format", "IQ2_S", "--shape", "40x512")
+    assert status == 0
+    assert all(words in text for words in ("bits are equal", "IQ2_S expanded", "multiply(portable, IQ2_S compact"))
+
+
+def test_verify_passes_on_every_target(run):
+    status, text = run("verify", *(f"--format={name}" for name in ("IQ3_S", "IQ3_XXS", "IQ2_S", "Q4_K")), "--seed", 7)
+    assert (status, text.count("caught by")) == (0, 4)
+    assert text.startswith("Seed 7.")
+    assert sum(int(n.replace(",", "")) for n in re.findall(r"parity .* ([\d,]+) *$", text, re.MULTILINE)) > 1000
+
+
+def test_verify_fails_aloud(run, monkeypatch):
+    monkeypatch.setattr(verify, "verify", lambda *_: [[Report("parity", "Q4_K", 1, ["it is wrong"])]])
+    status, text = run("verify")
+    assert status == 1
+    assert "parity of Q4_K: it is wrong" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["inspect", "missing.gguf"], "No such file"),
+        (["inspect", __file__], "not a GGUF file"),
+        (["bench", "--format", "Q9"], "no kernel for the format 'Q9'"),
+        (["bench", "--shape", "big"], "ROWSxCOLUMNS"),
+        (["bench", "--format", "Q4_K", "--shape", "8x100"], "100 columns are not a whole number"),
+        (["bench", "--format", "Q4_K", "--peer", "."], "not a build of ggml"),
+        (["compare", "fixed", "flaot"], "'flaot' is neither"),
+        (["compare", "fixed", "float", "--format", "Q6_K"], "Q6_K has no fixed precision"),
+        (["verify", "--target", "sse"], "unknown target 'sse'"),
+    ],
+)
+def test_a_mistake_gives_one_line_that_names_it(run, arguments, cause):
+    status, _ = run(*arguments)
+    assert status.startswith("lanewise: ")
+    assert cause in status

@@ -1,0 +1,125 @@
+"""The vector language's arithmetic, the choice of target, and the kernel cache."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from exact import round_to_float32
+
+import lanewise as lw
+from lanewise.compiler import F32, U16, Kernel, Pointer, Value, cache, cpu, llvm, loop
+from lanewise.compiler.emitter import tracing
+from lanewise.compiler.targets import TARGETS, choose_target
+from lanewise.kernels.elementary import exp, round_to_even, silu
+from lanewise.runtime import Plan, Step, address
+
+
+def apply(target, operation, *arrays):
+    """Compiles `operation`, from vectors to a vector of float32, and maps it over the arrays."""
+    target, out = TARGETS[target], np.empty(len(arrays[0]), np.float32)
+
+    @Kernel
+    def mapping(target, *, begin: Value, end: Value, result: Pointer, rest: Pointer):
+        types = [(F32 if array.itemsize == 4 else U16)[target.lanes] for array in arrays]
+        for i in loop(begin, end):
+            vectors = [((rest + 8 * n).load_pointer() + i * type.size).load(type) for n, type in enumerate(types)]
+            (result + i * target.width).store(operation(*vectors))
+
+    kernel = llvm.load_object(llvm.compile_object(mapping.trace(target), target.machine), target.machine)
+    Plan([Step(kernel, 0, len(out) // target.lanes, 1, [*map(address, (out, *arrays))])]).run(1)
+    return out
+
+
+def test_fma_rounds_once(target, rng):
+    a, b = (np.ldexp(rng.uniform(1, 2, 2048), rng.integers(-70, 30, 2048)).astype(np.float32) for _ in range(2))
+    c = np.concatenate([-(a * b)[:1024], (a * b)[1024:] * np.float32(2**24)])
+    # Here the exact sum is a hair from halfway between two floats, and float64 loses the hair.
+    a[:2], b[:2], c[:2] = 1 + 2**-23, [2**-24 - 2**-47, 2**-47 - 2**-24], 1 + 2**-23
+    expected = [
+        round_to_float32(Fraction(x) * Fraction(y) + Fraction(z)) for x, y, z in np.stack([a, b, c], 1).tolist()
+    ]
+    assert not np.array_equal((a.astype(float) * b + c).astype(np.float32), expected)
+    assert np.array_equal(apply(target, TARGETS[target].fma, a, b, c), expected)
+
+
+def test_every_float16_widens_exactly(target):
+    bits = np.arange(1 << 16, dtype=np.uint16)
+    assert np.array_equal(apply(target, TARGETS[target].widen_halves, bits), bits.view(np.float16), equal_nan=True)
+
+
+def test_rounding_to_even_at_every_size(target, rng):
+    x = np.ldexp(rng.integers(-(2**24), 2**24, 4096), rng.integers(-26, 40, 4096)).astype(np.float32)
+    x[:6] = 0.5, -1.5, 2.5, 2**23 - 0.5, 2**22 + 0.5, 2**23 + 1
+    assert np.array_equal(apply(target, round_to_even, x), np.rint(x))
+
+
+def test_exp_and_silu_are_accurate_and_alike_on_every_target(target):
+    x = np.linspace(-87, 88, 1 << 16, dtype=np.float32)
+    found = apply(target, exp, x)
+    assert np.abs(found / np.exp(x.astype(float)) - 1).max() < 2 * 2**-23
+    assert np.array_equal(found, apply("portable", exp, x))
+    edges = np.float32([-1e30, -200, 0, 200, 1e30, np.nan, np.inf, -np.inf] * 2)
+    expected = np.float32([0, 0, 0, 200, 1e30, np.nan, np.inf, np.nan] * 2)
+    assert np.array_equal(apply(target, silu, edges), expected, equal_nan=True)
+
+
+def test_a_traced_value_cannot_steer_python():
+    with tracing(), pytest.raises(TypeError, match="use `when` or `select`"):
+        bool(Pointer("%p").load(F32) < 0)
+
+
+def test_import_compiles_nothing(python):
+    assert python("import sys, lanewise; print([name for name in ('llvmlite', 'gguf') if name in sys.modules])") == "[]"
+
+
+@pytest.mark.parametrize(
+    ("lost", "chosen"),
+    [("", "avx512"), ("gfni", "avx512vnni"), ("avx512vnni", "avx512bw"), ("avx512f", "avxvnni"), ("avx", "portable")],
+)
+def test_the_target_follows_the_usable_features(monkeypatch, lost, chosen):
+    monkeypatch.delenv("LANEWISE_TARGET", raising=False)
+    monkeypatch.setattr(cpu, "usable_features", lambda: {*TARGETS["avx512"].features, "avxvnni"} - {lost})
+    assert choose_target().name == chosen
+
+
+def test_gather_is_off_unless_asked_for(monkeypatch):
+    monkeypatch.setattr(cpu, "usable_features", lambda: set(TARGETS["avx2"].features))
+    monkeypatch.setenv("LANEWISE_TARGET", "avx2")
+    assert choose_target().name == "avx2"
+    monkeypatch.setenv("LANEWISE_GATHER", "1")
+    assert choose_target().name == "avx2-gather"
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("avx512", "cannot run the target avx512: it lacks avx,"), ("sse", "'sse'")]
+)
+def test_a_target_that_cannot_run_is_refused(monkeypatch, name, cause):
+    monkeypatch.setattr(cpu, "usable_features", frozenset)
+    monkeypatch.setenv("LANEWISE_TARGET", name)
+    with pytest.raises(ValueError, match=cause):
+        lw.Matrix(np.zeros((1, 144), np.uint8), "Q4_K")
+
+
+def test_the_cache_serves_only_whole_objects_of_the_same_kernel(tmp_path, monkeypatch):
+    monkeypatch.setenv("LANEWISE_CACHE", str(tmp_path))
+    assert cache.cached("a", lambda: b"first") == cache.cached("a", lambda: b"second") == b"first"
+    (path,) = tmp_path.iterdir()
+    whole = path.read_bytes()
+    assert cache.cached("b", lambda: b"other") == b"other"
+    (other,) = set(tmp_path.iterdir()) - {path}
+    for damaged in b"", whole[:-1], whole[:-1] + b"?", other.read_bytes():
+        path.write_bytes(damaged)
+        assert cache.cached("a", lambda: b"rebuilt") == b"rebuilt"
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("LANEWISE_CACHE", str(tmp_path / "file" / "cache"))
+    assert cache.cached("a", lambda: b"built") == b"built"
+
+
+def test_a_second_process_compiles_nothing(tmp_path, python):
+    work = "import numpy as np, lanewise as lw; print(lw.linear(np.ones(32), lw.Matrix(np.ones((1, 34), 'B'), 'Q8_0')))"
+    first = python(work, LANEWISE_CACHE=str(tmp_path))
+    crippled = "from lanewise.compiler import llvm; llvm.compile_object = None; "
+    assert python(crippled + work, LANEWISE_CACHE=str(tmp_path)) == first

@@ -1,0 +1,119 @@
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import lanewise as lw
+from lanewise.compiler import I64, Kernel, Pointer, Value, forever, loop
+from lanewise.compiler.targets import PORTABLE
+from lanewise.gates.weights import random_weights
+from lanewise.runtime import Input, Plan, Step, address
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's affinity, cgroups or fork")
+HEAVY = 1 << 24
+SET_UP = """
+import os, time, numpy as np, lanewise as lw
+from lanewise.gates.weights import random_weights
+w, x = lw.Matrix(*random_weights("Q4_K", 2048, 2048, np.random.default_rng(0))), np.ones((8, 2048), "f")
+y = lw.linear(x, w, threads=4)
+"""
+
+
+@Kernel
+def count_visits(target, *, begin: Value, end: Value, visits: Pointer):
+    for item in loop(begin, end):
+        (visits + 8 * item).atomic_update("add", 1)
+
+
+@Kernel
+def meet(target, *, arrived: Pointer, expected: Value):
+    """Returns only when this many threads have been inside it at once."""
+    arrived.atomic_update("add", 1)
+    with forever() as break_if:
+        break_if(arrived.reload(I64) >= expected)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 7])
+def test_every_item_is_done_exactly_once(threads, rng):
+    visits, expected = np.zeros(300, np.int64), np.zeros(300, np.int64)
+    for _ in range(300):
+        ranges = [(*sorted(rng.integers(0, 301, 2).tolist()), int(rng.integers(1, 9))) for _ in range(3)]
+        steps = [Step(count_visits.address(PORTABLE), begin, end, HEAVY, [Input(0)], n) for begin, end, n in ranges]
+        Plan(steps, inputs=1).run(threads, address(visits))
+        for begin, end, _ in ranges:
+            expected[begin:end] += 1
+        assert np.array_equal(visits, expected)
+
+
+def test_threads_really_run_together():
+    arrived = np.zeros(1, np.int64)
+    Plan([Step(meet.address(PORTABLE), 0, 30, HEAVY, [address(arrived), 3])]).run(3)
+    assert arrived[0] >= 3
+
+
+def test_the_gil_is_released():
+    arrived = np.zeros(1, np.int64)
+    plan = Plan([Step(meet.address(PORTABLE), 0, 1, 1, [address(arrived), 2])])
+    other = threading.Thread(target=plan.run, args=[1])
+    other.start(), plan.run(1), other.join()
+    assert arrived[0] == 2
+
+
+def test_several_python_threads_may_call_at_once(rng):
+    w, x = lw.Matrix(*random_weights("IQ3_S", 1000, 1024, rng)), rng.standard_normal((40, 1024), np.float32)
+    expected = lw.linear(x, w, threads=1)
+    with ThreadPoolExecutor(4) as callers:
+        results = list(callers.map(lambda i: lw.linear(x[i % 40 :], w, threads=3), range(120)))
+    assert all(np.array_equal(y, expected[i % 40 :]) for i, y in enumerate(results))
+
+
+def test_an_idle_pool_sleeps(python):
+    used = python(SET_UP + "time.sleep(0.5); t = time.process_time(); time.sleep(1); print(time.process_time() - t)")
+    assert float(used) < 0.1
+
+
+@linux_only
+def test_a_forked_child_gets_its_own_workers(python):
+    child = "same = (lw.linear(x, w, threads=4) == y).all(); os._exit(int(same) * len(os.listdir('/proc/self/task')))"
+    assert int(python(SET_UP + f"if not os.fork(): {child}\nprint(os.waitstatus_to_exitcode(os.wait()[1]))")) >= 4
+
+
+@linux_only
+def test_ctrl_c_stops_a_long_call_and_leaves_it_usable(python):
+    code = """
+import signal
+many, out = np.ones((40_000, 2048), "f"), np.zeros((40_000, 2048), "f")
+lw.linear(many, w, out=out); out[:] = 0
+signal.signal(signal.SIGVTALRM, signal.default_int_handler); signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+try: lw.linear(many, w, out=out)
+except KeyboardInterrupt: print(out[0].any(), out[-1].any(), (lw.linear(x, w) == y).all())
+"""
+    assert python(SET_UP + code) == "True False True"
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("quota", "mask", "allowed"), [("50000", 16, [1]), ("200000", 16, [2]), ("250000", 16, [2, 3]), ("max", 2, [2])]
+)
+def test_the_default_follows_the_quota_and_the_mask(python, quota, mask, allowed):
+    code = f"""
+import builtins, io, os, loky.backend.context
+from lanewise.runtime import thread_count
+os.cpu_count, os.sched_getaffinity = lambda: 16, lambda pid: set(range({mask}))
+loky.backend.context._count_physical_cores = lambda *_: (16, None)
+limit, real_open, exists = "/sys/fs/cgroup/cpu.max", open, os.path.exists
+os.path.exists = lambda path: path == limit or ("cgroup" not in str(path) and exists(path))
+builtins.open = lambda path, *a, **k: io.StringIO("{quota} 100000") if path == limit else real_open(path, *a, **k)
+print(thread_count(None))
+"""
+    assert int(python(code)) in allowed
+
+
+def test_the_environment_sets_the_default(python):
+    code = "from lanewise.runtime import thread_count\ntry: print(thread_count(None))\nexcept ValueError as e: print(e)"
+    assert python(code, LANEWISE_THREADS="5") == "5"
+    assert "LANEWISE_THREADS must be a whole number" in python(code, LANEWISE_THREADS="many")
+    assert 1 <= int(python(code)) <= os.cpu_count()
