@@ -10,7 +10,7 @@ import lanewise as lw
 from lanewise.compiler import F32, U16, Kernel, Pointer, Value, cache, cpu, llvm, loop
 from lanewise.compiler.emitter import tracing
 from lanewise.compiler.targets import TARGETS, choose_target
-from lanewise.kernels.elementary import exp, round_to_even, silu
+from lanewise.kernels.elementary import exp, round_to_even, silu, to_half
 from lanewise.runtime import Plan, Step, address
 
 
@@ -45,6 +45,15 @@ def test_fma_rounds_once(target, rng):
 def test_every_float16_widens_exactly(target):
     bits = np.arange(1 << 16, dtype=np.uint16)
     assert np.array_equal(apply(target, TARGETS[target].widen_halves, bits), bits.view(np.float16), equal_nan=True)
+
+
+def test_narrowing_to_float16_rounds_ties_to_even(target):
+    halves = np.arange(0x7C01, dtype=np.uint16).view(np.float16).astype(np.float32)
+    halves[-1] = 65536
+    ties = (halves[:-1] + halves[1:]) / 2
+    x = np.concatenate([halves[1:], -ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9), halves[1:] * 1e30])
+    with np.errstate(over="ignore"):
+        assert np.array_equal(apply(target, to_half, x).view(np.int32), x.astype(np.float16).view(np.uint16))
 
 
 def test_rounding_to_even_at_every_size(target, rng):

@@ -101,3 +101,12 @@ def test_bad_arguments_name_their_cause(arguments, error, cause):
 def test_dequantize_refuses_bad_rows(sample, rows, error):
     with pytest.raises(error, match="row"):
         sample.matrix("Q4_K.gate").dequantize(rows)
+
+
+def test_mapped_reads_the_callers_own_bytes_and_keeps_them_alive(rng):
+    raw, x = random_weights("Q8_0", 64, 512, rng).raw.copy(), rng.standard_normal(512, np.float32)
+    w, expected = lw.Matrix(raw, "Q8_0", "mapped"), lw.linear(x, lw.Matrix(raw, "Q8_0"))
+    assert w.nbytes <= 64
+    raw[:5], expected[:5] = 0, 0
+    del raw
+    assert np.array_equal(lw.linear(x, w), expected)

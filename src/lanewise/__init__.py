@@ -4,5 +4,7 @@ from lanewise.files.errors import ModelFileError
 from lanewise.files.gguf import GGUFFile, open_gguf
 from lanewise.ops.linear import linear, swiglu
 from lanewise.ops.matrix import Matrix
+from lanewise.ops.moe import moe
+from lanewise.ops.quantize import quantize
 
-__all__ = ["GGUFFile", "Matrix", "ModelFileError", "linear", "open_gguf", "swiglu"]
+__all__ = ["GGUFFile", "Matrix", "ModelFileError", "linear", "moe", "open_gguf", "quantize", "swiglu"]

@@ -27,7 +27,7 @@ def bench(
     peer: Annotated[tuple[Path, ...], Repeatable] = (),
     format: Annotated[tuple[str, ...], Repeatable] = (),
     tokens: Annotated[tuple[Count, ...], Repeatable] = (1, 2, 3, 4, 8),
-    layout: Annotated[tuple[Literal["compact", "expanded"], ...], Repeatable] = ("compact", "expanded"),
+    layout: Annotated[tuple[Literal["compact", "expanded", "mapped"], ...], Repeatable] = ("compact", "expanded"),
     place: Annotated[tuple[Literal["cache", "RAM"], ...], Repeatable] = ("cache", "RAM"),
     shape: str = "1024x4096",
     target: str | None = None,

@@ -25,7 +25,7 @@ class Kernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self.body, self.name = body, body.__name__
-        self._addresses: dict[tuple[Target, *tuple[Hashable, ...]], int] = {}
+        self._addresses: dict[tuple[Target, tuple[Hashable, ...]], int] = {}
         parameters = inspect.signature(body).parameters.values()
         self._run_time = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
         self._arguments = [name for name in self._run_time if name not in ("begin", "end")]
@@ -57,10 +57,10 @@ class Kernel:
 
     def identify(self, address: int) -> str | None:
         """Describes the compiled form that is at this address, if there is one."""
-        return next((self.describe(*key) for key, at in self._addresses.items() if at == address), None)
+        return next((self.describe(key[0], *key[1]) for key, at in self._addresses.items() if at == address), None)
 
     def address(self, target: Target, *options: Hashable) -> int:
-        key = (target, *options)
+        key = target, options
         if key not in self._addresses:
             with llvm.lock:
                 if key not in self._addresses:

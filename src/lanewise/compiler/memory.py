@@ -29,6 +29,9 @@ class Pointer:
     def __add__(self, offset: Index) -> Pointer:
         return Pointer(current().expression(f"getelementptr i8, {self}, {coerce(I64, offset)}"))
 
+    def unless(self, condition: Value, other: Pointer) -> Pointer:
+        return Pointer(current().expression(f"select {condition}, {other}, {self}"))
+
     def load(self, type: Type) -> Value:
         return emit(type, f"load {type}, {self}, align 1")
 

@@ -84,7 +84,7 @@ class GGUFFile:
         return raw.view(dtype)
 
     def matrix(self, name: str, layout: str = "compact", *, target: str | None = None) -> Matrix:
-        """A tensor packed for the kernels. It does not depend on the file afterwards."""
+        """A tensor packed for the kernels. Only a mapped one reads the file afterwards."""
         raw, tensor = self.raw(name), self.tensors[name]
         if tensor.format not in FORMATS:
             raise ModelFileError(

@@ -9,18 +9,20 @@ from lanewise.kernels.activations.floats import arrange_floats
 from lanewise.kernels.activations.int8 import round_to_int8
 from lanewise.kernels.dequantize import dequantize
 from lanewise.kernels.expand import contract, expand
-from lanewise.kernels.multiply import floats, multiply
+from lanewise.kernels.experts import mix, multiply_tiles, prepare_tiles, route
+from lanewise.kernels.multiply import floats, multiply, sums
 from lanewise.kernels.pack import pack
 from lanewise.kernels.panels.columns import span_length
-from lanewise.kernels.panels.layout import BlockLayout, find_layout
+from lanewise.kernels.panels.layout import LAYOUTS, BlockLayout, find_layout
 from lanewise.kernels.peak import peak_weights
+from lanewise.kernels.quantize import QUANTIZERS, quantize
 from lanewise.kernels.swiglu import swiglu
 from lanewise.ops.precisions import precisions_of
 
 
 def layouts_of(format: Format) -> list[str]:
     """Those that differ: without a codebook, expanded is compact."""
-    return ["compact", "expanded"] if find_layout(format, "expanded").expanded else ["compact"]
+    return [name for name in LAYOUTS if name != "expanded" or find_layout(format, name).expanded]
 
 
 def routes(format: Format, targets: Sequence[Target]) -> Iterator[tuple[Target, str]]:
@@ -37,14 +39,17 @@ def kernels(target: Target, format: Format, layout_name: str) -> Iterator[tuple[
     """Each kernel, with its options after the target."""
     layout, precisions = find_layout(format, layout_name), precisions_of(format)
     yield from ((swiglu, ()), (dequantize, (layout,)), (arrange_floats, (span_length(format),)))
+    yield from ((route, ()), (prepare_tiles, ()), (multiply_tiles, (True,)), (multiply_tiles, (False,)), (mix, ()))
+    if format.name in QUANTIZERS:
+        yield quantize, (format,)
     if layout.expanded:
         yield from ((expand, (format,)), (contract, (format,)))
-    else:
+    elif not layout.mapped:
         yield from ((pack, (layout, backwards)) for backwards in (False, True))
     if isinstance(format, BlockFormat):
         yield round_to_int8, (format.activation_block,)
     if "fixed" in precisions:
         yield from ((survey, ()), (cut_into_planes, ()), (peak_weights, (layout,)))
     for precision in precisions:
-        most = floats.unrolled_tokens(target, layout) if precision == "float" else target.unrolled_tokens
+        most = floats.unrolled_tokens(target, layout) if precision == "float" else sums.unrolled_tokens(target, layout)
         yield from ((multiply, (layout, precision, unrolled)) for unrolled in (*range(1, most + 1), None))

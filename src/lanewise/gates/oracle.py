@@ -43,7 +43,7 @@ def _fixed_product(x: NDArray[np.float32], weights: Weights) -> Floats:
         blocks = weights.raw.reshape(weights.rows, -1, 144).copy()
         blocks[..., other_scale] = 0
         terms.append(dequantize(Weights(blocks.reshape(weights.rows, -1), "Q4_K")).astype(np.float64) * 2**24)
-    exact = np.frompyfunc(int, 1, 1)
+    exact = np.vectorize(int, otypes=[object])
     sums = exact(np.rint(x.astype(np.float64) * 1024)) @ (exact(terms[0]) + exact(terms[1])).T
     return np.asarray(sums >> 24, np.int64).astype(np.float32).astype(np.float64) / 1024
 
@@ -58,7 +58,7 @@ def linear(x: NDArray[np.float32], weights: Weights, precision: str) -> Floats:
 
 def gated(gate: Floats, up: Floats) -> Floats:
     with np.errstate(over="ignore"):
-        return gate / (1 + np.exp(-gate)) * up
+        return np.asarray(gate / (1 + np.exp(-gate)) * up)
 
 
 def relative_error(found: NDArray[np.floating], expected: NDArray[np.floating]) -> float:

@@ -50,7 +50,7 @@ def random_floats(
         case "E8M0":
             return rng.integers(116, 124, shape, np.uint32)
         case _:
-            return rng.integers(0, 48, shape, np.uint32) | np.uint32(0x80) * ((numbers < 0) & (kind == "F8_E4M3"))
+            return np.asarray(rng.integers(0, 48, shape) | 0x80 * ((numbers < 0) & (kind == "F8_E4M3")), np.uint32)
 
 
 def random_weights(format: str, rows: int, cols: int, rng: np.random.Generator) -> Weights:

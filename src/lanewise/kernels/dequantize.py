@@ -3,6 +3,7 @@
 from lanewise.compiler import F32, Array, Kernel, Pointer, Target, Value, each, loop, maximum, minimum
 from lanewise.kernels.panels.columns import Columns, span_length
 from lanewise.kernels.panels.layout import Layout
+from lanewise.kernels.panels.sources import Operand
 
 
 @Kernel
@@ -20,7 +21,10 @@ def dequantize(
     rows: Value,
 ) -> None:
     """An item is a panel. Row `first_row + i` goes to `out[i]`, for i up to `rows`."""
-    source, length = Columns(target, layout, body, aside, blocks, (begin, end), together=1), span_length(layout.format)
+    source, length = (
+        Columns(target, layout, Operand(body, aside, blocks), (begin, end), together=1),
+        span_length(layout.format),
+    )
     staged = Array(target.vector(F32), length)
     for panel in source.firsts():
         first = panel * target.lanes - first_row

@@ -15,6 +15,15 @@ def round_to_even(x: Value) -> Value:
     return select((x.view(I32) ^ sign) < 0x4B000000, x + rounder - rounder, x)
 
 
+def to_half(x: Value) -> Value:
+    """The bits of the nearest float16, ties to even, in int32. Too large a number, or a NaN, gives infinity."""
+    bits = x.view(I32)
+    size = minimum(bits & 0x7FFFFFFF, 0x47800000)  # 65,536
+    normal = size - (127 - 15 << 23) + 0xFFF + (size >> 13 & 1) >> 13
+    subnormal = (size.view(F32) + 0.5).view(I32) - 0x3F000000  # the last place of 0.5 is the smallest float16
+    return select(size < 0x38800000, subnormal, normal) | bits >> 16 & 0x8000
+
+
 def exp(x: Value) -> Value:
     """Within 2 units in the last place. A NaN gives a number, so the caller must keep track of it."""
     x = minimum(maximum(x, -104.0), 89.0)  # just past where float32 underflows and overflows

@@ -7,9 +7,15 @@ from lanewise.formats import BlockFormat
 from lanewise.kernels.panels.codebooks import Lookup, choose_lookup, nibble_pairs
 from lanewise.kernels.panels.layout import GROUP, BlockLayout, block_layout
 from lanewise.kernels.panels.reader import Reader
+from lanewise.kernels.panels.sources import Operand, Place
 from lanewise.kernels.panels.stream import Stream, write_streams
 
 Contents = list[tuple[Stream, list[Value]]]
+
+
+def _as_one_column(body: Pointer) -> Operand:
+    """Every block counts as a panel. The floats aside are not read."""
+    return Operand(body, body, constant(I64, 1))
 
 
 def _scales(reader: Reader, layout: BlockLayout) -> Contents:
@@ -22,9 +28,12 @@ def _scales(reader: Reader, layout: BlockLayout) -> Contents:
 def expand(
     target: Target, format: BlockFormat, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer
 ) -> None:
-    reader, layout = Reader(target, block_layout(format, False), compact, compact, begin), block_layout(format, True)
+    reader, layout = (
+        Reader(target, block_layout(format, "compact"), _as_one_column(compact), Place(begin, 0)),
+        block_layout(format, "expanded"),
+    )
     for number in loop(begin, end):
-        reader.open(number, minimum(number + 1, end - 1))
+        reader.open(Place(number, 0), Place(minimum(number + 1, end - 1), 0))
         block = expanded + number * layout.block_size(target)
         write_streams(target, block, _scales(reader, layout))
         for step in reader.steps():
@@ -39,11 +48,14 @@ def expand(
 def contract(
     target: Target, format: BlockFormat, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer
 ) -> None:
-    reader, layout = Reader(target, block_layout(format, True), expanded, expanded, begin), block_layout(format, False)
+    reader, layout = (
+        Reader(target, block_layout(format, "expanded"), _as_one_column(expanded), Place(begin, 0)),
+        block_layout(format, "compact"),
+    )
     levels = [Array(target.vector(U8), format.block // GROUP) for _ in range(2)]
     signs = [Array(target.vector(U16), layout.steps) for _ in layout.signs]
     for number in loop(begin, end):
-        reader.open(number, number)
+        reader.open(Place(number, 0), Place(number, 0))
         for step in reader.steps():
             minus = [constant(target.vector(U16), 0)] * 2
             for group in range(layout.groups_in_step):

@@ -3,6 +3,7 @@
 from lanewise.compiler import F32, I32, Kernel, Pointer, Target, Value, Variable, constant, maximum
 from lanewise.kernels.panels.columns import Columns
 from lanewise.kernels.panels.layout import Layout
+from lanewise.kernels.panels.sources import Operand
 
 
 @Kernel
@@ -18,7 +19,7 @@ def peak_weights(
     out: Pointer,
 ) -> None:
     """An item is a panel. Writes each row's largest magnitude, which is not finite if any weight is not."""
-    source = Columns(target, layout, body, aside, blocks, (begin, end), together=1)
+    source = Columns(target, layout, Operand(body, aside, blocks), (begin, end), together=1)
     for panel in source.firsts():
         peak = Variable(constant(target.vector(I32), 0))
         for span in source.spans(panel):

@@ -33,7 +33,7 @@ def swiglu(
     """Like `multiply`, whose compiled forms it is given: so any two formats can be paired without compiling again."""
     gate, up = scratch(4 * _RESULTS), scratch(4 * _RESULTS)
     output, band = Output(out, out_stride, first_row, rows), 8 * (_RESULTS // 8 // target.lanes // tokens)
-    products = [
+    products: list[tuple[Pointer, Pointer, dict[str, Value | Pointer]]] = [
         (gate, gate_kernel, {"body": gate_body, "aside": gate_aside, "blocks": gate_blocks, "records": gate_records}),
         (up, up_kernel, {"body": up_body, "aside": up_aside, "blocks": up_blocks, "records": up_records}),
     ]

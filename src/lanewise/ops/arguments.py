@@ -17,13 +17,26 @@ def check_matrix(matrix: Matrix, name: str) -> Panels:
     return matrix._panels
 
 
-def check_input(x: ArrayLike) -> NDArray[np.float32]:
+def check_stack(matrix: Matrix, name: str) -> list[Panels]:
+    if not isinstance(matrix, Matrix):
+        raise TypeError(f"{name} must be a lanewise.Matrix, not {type(matrix).__name__}")
+    if matrix._panels is not None:
+        raise ValueError(f"{name} must be a stack of experts, [experts, rows, cols], but it has shape {matrix.shape}")
+    return matrix._stack
+
+
+def check_columns(x: NDArray[np.float32], cols: int) -> None:
+    if x.shape[-1:] != (cols,):
+        raise ValueError(f"x has shape {x.shape}, but its last axis must match the matrix's {cols} columns")
+
+
+def check_input(x: ArrayLike, name: str = "x") -> NDArray[np.float32]:
     """`x` as contiguous float32."""
     if type(x) is np.ndarray and x.dtype is FLOAT32 and x.flags.c_contiguous:
         return x
     array = np.asarray(x)
     if array.dtype.kind != "f":
-        raise TypeError(f"x must have a floating-point dtype, not {array.dtype}")
+        raise TypeError(f"{name} must have a floating-point dtype, not {array.dtype}")
     return np.asarray(array, FLOAT32, order="C")
 
 

@@ -3,14 +3,12 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lanewise.ops.arguments import FLOAT32, check_input, check_matrix, check_out, check_rows
+from lanewise.ops.arguments import FLOAT32, check_columns, check_input, check_matrix, check_out, check_rows
 from lanewise.ops.matrix import Matrix
 from lanewise.ops.panels import Panels
 from lanewise.ops.precisions import Precision, choose_precision, fixed_planes
 from lanewise.ops.projection import Projection
 from lanewise.runtime import address, thread_count
-
-_PLANS_KEPT = 256  # for each matrix
 
 
 def linear(
@@ -56,8 +54,7 @@ def swiglu(
 def _choose(
     x: NDArray[np.float32], w: Panels, up: Panels | None, precision: str | None, planes: int
 ) -> list[tuple[Panels, Precision]]:
-    if x.shape[-1:] != (w.cols,):
-        raise ValueError(f"x has shape {x.shape}, but its last axis must match the matrix's {w.cols} columns")
+    check_columns(x, w.cols)
     return [(matrix, choose_precision(matrix, precision, planes)) for matrix in (w, up) if matrix]
 
 
@@ -81,9 +78,7 @@ def _project(
             planes = fixed_planes(x, [w] if up is None else [w, up], threads)
     key = x.shape, wanted, up and up.serial, precision, planes
     if (projection := w.plans.get(key)) is None:
-        if len(w.plans) >= _PLANS_KEPT:
-            w.plans.clear()
-        projection = w.plans[key] = Projection(_choose(x, w, up, precision, planes), x.shape, wanted)
+        projection = w.remember(key, Projection(_choose(x, w, up, precision, planes), x.shape, wanted))
 
     if (
         out is not None

@@ -11,17 +11,19 @@ from numpy.typing import ArrayLike, NDArray
 from lanewise.compiler.targets import choose_target
 from lanewise.formats import Format, find_format
 from lanewise.kernels.panels.layout import find_layout
+from lanewise.ops.mapped import MappedPanels
 from lanewise.ops.panels import Panels
 from lanewise.runtime import Plan, aligned_bytes, thread_count
 
 
 class Matrix:
-    """A weight matrix, or a stack of experts' matrices. It holds its own copy of the weights, and never changes.
+    """A weight matrix, or a stack of experts' matrices. It never changes.
 
     Args:
         raw: uint8 `[rows, row_bytes]` or `[experts, rows, row_bytes]`, as in a GGUF file.
         format: the block format's name, such as "IQ3_S".
         layout: "compact" takes as much memory as `raw`. "expanded" takes more, and skips the codebook when multiplying.
+            "mapped" takes next to none: it reads `raw` itself, which must then be left as it is.
         target: the instruction set. By default LANEWISE_TARGET, or else the best that this CPU has.
         threads: how many to pack with.
     """
@@ -40,9 +42,10 @@ class Matrix:
         threads = thread_count(threads)
         blocks = raw.shape[-1] // found.block_bytes
         shape = choose_target(target), find_layout(found, layout), raw.shape[-2], blocks
-        stack, size = raw if raw.ndim == 3 else raw[None], Panels.size(*shape)
+        kind = MappedPanels if layout == "mapped" else Panels
+        stack, size = raw if raw.ndim == 3 else raw[None], kind.size(*shape)
         memory = aligned_bytes(len(stack) * size).reshape(len(stack), size)
-        self._adopt([Panels(*shape, part) for part in memory], layout, stacked=raw.ndim == 3)
+        self._adopt([kind(*shape, part) for part in memory], layout, stacked=raw.ndim == 3)
         for panels, rows in zip(self._stack, stack, strict=True):
             panels.fill(rows, threads)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from lanewise.kernels.peak import peak_weights
 from lanewise.runtime import Plan, Step, address, aligned_bytes
 
 _REGROUP_WORK = 16  # regrouping a byte takes about as long as multiplying it by this many tokens
+_PLANS_KEPT = 256
+T = TypeVar("T")
 _serials = itertools.count()
 
 
@@ -32,15 +34,28 @@ class Panels:
         self.place(memory)
 
     def place(self, memory: NDArray[np.uint8]) -> None:
-        self.memory, self.body = memory, address(memory)
-        self.aside = self.body + self.count * self.panel_size
+        self.memory = memory
         self.plans: dict[Hashable, Any] = {}  # recorded for the shapes that it has been called with
         self.serial = next(_serials)  # names it in another matrix's plans, without keeping it alive
+
+    @property
+    def body(self) -> int:
+        return address(self.memory)
+
+    @property
+    def aside(self) -> int:
+        return self.body + self.count * self.panel_size
 
     @staticmethod
     def size(target: Target, layout: Layout, rows: int, blocks: int) -> int:
         exact = -(-rows // target.lanes) * blocks * (layout.block_size(target) + layout.aside_size(target))
         return -(-exact // CACHE_LINE) * CACHE_LINE
+
+    def remember(self, key: Hashable, recorded: T) -> T:
+        if len(self.plans) >= _PLANS_KEPT:
+            self.plans.clear()
+        self.plans[key] = recorded
+        return recorded
 
     def covering(self, rows: range) -> tuple[int, int]:
         """The panels that have these rows: the first, and the one after the last."""

@@ -11,12 +11,13 @@ from lanewise.kernels.activations import fixed
 from lanewise.kernels.activations.floats import arrange_floats
 from lanewise.kernels.activations.int8 import round_to_int8
 from lanewise.kernels.activations.records import RECORD_SIZE
-from lanewise.kernels.multiply import MAX_TOKENS, floats, multiply
+from lanewise.kernels.multiply import MAX_TOKENS, floats, multiply, sums
 from lanewise.kernels.panels.columns import span_length
 from lanewise.ops.panels import Panels
 from lanewise.runtime import Input, Plan, Step, address
 
 PRECISIONS = ("int8", "fixed", "float")
+_IN_ORDER = np.arange(MAX_TOKENS, dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,20 @@ class Int8:
         """The most tokens in one call of a kernel."""
         return MAX_TOKENS // self.records_in_token
 
+    @property
+    def work(self) -> int:
+        """Of making one block's records."""
+        return 16 * self.block * self.records_in_token
+
+    def blocks(self, cols: int) -> int:
+        return -(-cols // self.block)
+
     def size(self, cols: int, tokens: int) -> int:
-        return -(-cols // self.block) * tokens * self.records_in_token * self.record_size
+        return self.blocks(cols) * tokens * self.records_in_token * self.record_size
 
     def unrolled(self, w: Panels, tokens: int) -> int | None:
         count = tokens * self.records_in_token
-        return count if count <= w.target.unrolled_tokens else None
+        return count if count <= sums.unrolled_tokens(w.target, w.layout) else None
 
     def multiplier(self, w: Panels, tokens: int) -> int:
         return multiply.address(w.target, w.layout, self.name, self.unrolled(w, tokens))
@@ -56,8 +65,9 @@ class Int8:
 
     def prepare(self, w: Panels, x: Input, tokens: int, records: Input) -> Step:
         kernel, *extra = self.preparer(w)
-        work = 16 * self.block * self.records_in_token
-        return Step(kernel, 0, -(-w.cols // self.block) * tokens, work, (x, w.cols, tokens, records, *extra))
+        return Step(
+            kernel, 0, self.blocks(w.cols) * tokens, self.work, (x, w.cols, address(_IN_ORDER), tokens, records, *extra)
+        )
 
 
 @dataclass(frozen=True)
@@ -99,7 +109,7 @@ def precisions_of(format: Format) -> list[str]:
     return ["int8", "fixed", "float"] if format.name.startswith("Q4_K") else ["int8", "float"]
 
 
-def choose_precision(w: Panels, name: str | None, planes: int) -> Precision:
+def choose_precision(w: Panels, name: str | None = None, planes: int = 0) -> Precision:
     format = w.layout.format
     if name is not None and name not in PRECISIONS:
         raise ValueError(f"unknown precision {name!r}: the precisions are {', '.join(PRECISIONS)}")
@@ -117,7 +127,7 @@ def fixed_planes(x: NDArray[np.float32], matrices: list[Panels], threads: int) -
     found = np.empty((tokens, 2))
     if (plan := w.plans.get(("survey", tokens))) is None:
         step = Step(fixed.survey.address(w.target), 0, tokens, 8 * w.cols, (Input(0), w.cols, Input(1)))
-        plan = w.plans["survey", tokens] = Plan([step], inputs=2)
+        plan = w.remember(("survey", tokens), Plan([step], inputs=2))
     plan.run(threads, address(x), address(found))
     peak, total = map(max, zip(*found.tolist(), (0.0, 0.0), strict=True))
     weight = max(matrix.peak(threads) for matrix in matrices)

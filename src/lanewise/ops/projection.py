@@ -36,7 +36,7 @@ class Projection:
         (w, _), rows = self._factors[0], self._rows
         for precision, records in self._records.items():
             yield precision.prepare(w, Input(X, first * 4 * w.cols), tokens, records)
-        products = [
+        products: list[tuple[int | Input, ...]] = [
             (precision.multiplier(matrix, tokens), matrix.body, matrix.aside, matrix.blocks, self._records[precision])
             for matrix, precision in self._factors
         ]

@@ -30,6 +30,7 @@ class Input(NamedTuple):
 
 
 WORKSPACE = -1  # as an input's number: aligned memory that is the plan's own while it runs
+_LARGEST_SPARE = 64 << 20
 _spare_workspaces: list[tuple[int, int, object]] = []  # size, address and owner; fresh memory is slow to touch
 
 
@@ -95,4 +96,5 @@ class Plan:
             eager = perf_counter() - _last_finish < _BUSY_GAP
             self._run(self._pack(POOL.address, threads, eager, steps, size, workspace[1], *inputs))
             _last_finish = perf_counter()
-        _spare_workspaces.append(workspace)
+        if workspace[0] <= _LARGEST_SPARE:
+            _spare_workspaces.append(workspace)

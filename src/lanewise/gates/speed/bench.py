@@ -42,7 +42,7 @@ class Cell:
     place: str
     tokens: int
     ns_per_row: float
-    gb_per_second: float  # of the bytes that we hold
+    gb_per_second: float  # of weights, in this layout
     peers: list[PeerTime | None]  # each on its faster route; None where it lacks the format
     ratio: float | None  # the fastest peer's time over ours
 
@@ -111,7 +111,13 @@ def measure(
                 workload.place,
                 tokens,
                 times[route] / rows * 1e9,
-                sum(matrix.nbytes for matrix in route.matrices) / times[route] / 1e9,
+                (
+                    sum(w.raw.nbytes for w in matrices)
+                    if route.layout == "mapped"
+                    else sum(m.nbytes for m in route.matrices)
+                )
+                / times[route]
+                / 1e9,
                 peer_times,
                 min(times[r] for r in theirs) / times[route] if theirs else None,
             )

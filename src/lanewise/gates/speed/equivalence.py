@@ -29,14 +29,14 @@ def exact_weights(name: str, rng: np.random.Generator) -> Weights:
     set_bits(blocks, format.d.bits, _ONE[format.d.kind])
     if format.scales:
         set_bits(blocks, format.scales.bits, (1 - format.scales.offset) // format.scales.step)
-    for part in filter(None, (format.dmin, format.mins)):
-        set_bits(blocks, part.bits, 0)
+    for bits in (part.bits for part in (format.dmin, format.mins) if part):
+        set_bits(blocks, bits, 0)
     return weights
 
 
 def exact_activations(tokens: int, with_peaks: bool, rng: np.random.Generator) -> NDArray[np.float32]:
     """Small whole numbers, none of them 0. A 127 in every block makes its scale 1, so int8 loses nothing."""
-    x = rng.choice(np.float32([-3, -2, -1, 1, 2, 3]), (tokens, _EXACT_SHAPE[1]))
+    x = rng.choice(np.array([-3, -2, -1, 1, 2, 3], np.float32), (tokens, _EXACT_SHAPE[1]))
     if with_peaks:
         x[:, 5::32] = 127
     return x

@@ -5,7 +5,7 @@ from functools import partial
 
 from lanewise.compiler import CACHE_LINE, I32, Array, Kernel, Pointer, Target, Value, constant, loop
 from lanewise.gates.speed.timing import best_time
-from lanewise.kernels.panels.reader import PREFETCH_DISTANCE
+from lanewise.kernels.panels.sources import PREFETCH_DISTANCE
 from lanewise.runtime import Plan, Step, address, aligned_bytes
 
 _RUN = 4 * CACHE_LINE

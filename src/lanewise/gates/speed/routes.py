@@ -43,7 +43,8 @@ class OurRoute:
 
     def load(self, matrices: Sequence[Weights]) -> bool:
         self.matrices: list[Matrix] = []  # frees the old ones first
-        self.matrices += (Matrix(w.raw, w.format, self.layout, target=self.target, threads=1) for w in matrices)
+        raws = ((w.raw.copy() if self.layout == "mapped" else w.raw, w) for w in matrices)
+        self.matrices += (Matrix(raw, w.format, self.layout, target=self.target, threads=1) for raw, w in raws)
         return True
 
     def prepare(self, inputs: dict[int, NDArray[np.float32]], threads: int) -> None:

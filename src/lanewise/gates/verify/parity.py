@@ -72,7 +72,7 @@ class Trial:
             ]
             for target, layout in routes(format, targets)
         }
-        self.expected = {}
+        self.expected: dict[tuple[str, str], oracle.Floats] = {}
         for precision in precisions_of(format):
             gate, up = (oracle.linear(self.x, w, precision) for w in self.weights)
             self.expected |= {(precision, "linear"): gate, (precision, "swiglu"): oracle.gated(gate, up)}
@@ -80,12 +80,12 @@ class Trial:
 
     def cases(self) -> list[Case]:
         cases, total = [], len(self.x)
-        for route, (precision, operation) in product(self.matrices, self.expected):
+        for (target, layout), (precision, operation) in product(self.matrices, self.expected):
             for count, rows in product(TOKEN_COUNTS, (slice(0, _ROWS), *self.random.sample(_RANGES, 2))):
                 first = self.random.randint(0, total - count)
-                cases.append(Case(*route, precision, operation, slice(first, first + count), rows))
+                cases.append(Case(target, layout, precision, operation, slice(first, first + count), rows))
             tall = slice(3, _ROWS * self.repeats)
-            cases += (Case(*route, precision, operation, slice(0, 13), tall, threads) for threads in (2, 7))
+            cases += (Case(target, layout, precision, operation, slice(0, 13), tall, threads) for threads in (2, 7))
         self.random.shuffle(cases)
         return cases
 

@@ -18,7 +18,15 @@ from lanewise.compiler import (
     maximum,
     select,
 )
-from lanewise.kernels.activations.records import INFINITY, RECORD_SIZE, load_block, peak_bits, store_record, to_bytes
+from lanewise.kernels.activations.records import (
+    INFINITY,
+    RECORD_SIZE,
+    load_block,
+    peak_bits,
+    source_of,
+    store_record,
+    to_bytes,
+)
 from lanewise.kernels.elementary import ROUNDER, round_to_even
 
 BLOCK = 256
@@ -56,7 +64,16 @@ def survey(target: Target, *, begin: Value, end: Value, x: Pointer, cols: Value,
 
 @Kernel
 def cut_into_planes(
-    target: Target, *, begin: Value, end: Value, x: Pointer, cols: Value, tokens: Value, records: Pointer, planes: Value
+    target: Target,
+    *,
+    begin: Value,
+    end: Value,
+    x: Pointer,
+    cols: Value,
+    order: Pointer,
+    tokens: Value,
+    records: Pointer,
+    planes: Value,
 ) -> None:
     """An item is a block of a token, and gives `planes` records, the lowest digits first.
 
@@ -64,7 +81,7 @@ def cut_into_planes(
     """
     rest = Array(target.vector(F32), BLOCK // target.lanes)
     for item in loop(begin, end):
-        source = x + (item % tokens * cols + item // tokens * BLOCK) * 4
+        source = source_of(item, BLOCK, x, cols, order, tokens)
         finite = peak_bits(load_block(target, source, BLOCK)) < INFINITY
         for index in loop(BLOCK // target.lanes):
             rest[index] = round_to_even(select(finite, (source + index * target.width).load(rest.type), 0) * ONE)

@@ -3,17 +3,34 @@
 import numpy as np
 
 from lanewise.compiler import F32, I8, I32, Kernel, Pointer, Target, Value, constant, loop, select
-from lanewise.kernels.activations.records import INFINITY, RECORD_SIZE, load_block, peak_bits, store_record, to_bytes
+from lanewise.kernels.activations.records import (
+    INFINITY,
+    RECORD_SIZE,
+    load_block,
+    peak_bits,
+    source_of,
+    store_record,
+    to_bytes,
+)
 from lanewise.kernels.elementary import ROUNDER
 
 
 @Kernel
 def round_to_int8(
-    target: Target, block: int, *, begin: Value, end: Value, x: Pointer, cols: Value, tokens: Value, records: Pointer
+    target: Target,
+    block: int,
+    *,
+    begin: Value,
+    end: Value,
+    x: Pointer,
+    cols: Value,
+    order: Pointer,
+    tokens: Value,
+    records: Pointer,
 ) -> None:
     """An item is a record."""
     for item in loop(begin, end):
-        source = x + (item % tokens * cols + item // tokens * block) * 4
+        source = source_of(item, block, x, cols, order, tokens)
         peak = peak_bits(load_block(target, source, block))
         inverse, finite = 127.0 / peak.view(F32), peak < INFINITY
         # Where `inverse` overflows, the scale is zero, and so is the block.

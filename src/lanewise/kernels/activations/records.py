@@ -5,7 +5,20 @@ from functools import reduce
 
 import numpy as np
 
-from lanewise.compiler import F32, I8, I16, I32, Pointer, Target, Value, add_neighbours, concatenate, constant, maximum
+from lanewise.compiler import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Pointer,
+    Target,
+    Value,
+    add_neighbours,
+    concatenate,
+    constant,
+    maximum,
+)
 from lanewise.kernels.panels.layout import lane_order
 
 INFINITY = 0x7F800000
@@ -16,6 +29,11 @@ SCALE = {256: 256, 32: 32}
 SUMS = {256: {16: 272, 32: 304}, 32: {16: 36, 32: 44}}
 STARTS = (320, 384)  # in a record of 256, the start of every run, for each of the target's centred runs
 RECORD_SIZE = {256: 576, 32: 48}  # 576 is an odd number of cache lines: tokens do not compete for the same cache sets
+
+
+def source_of(item: Value, length: int, x: Pointer, cols: Value, order: Pointer, tokens: Value) -> Pointer:
+    """Where an item's `length` activations are. `order` has the row of `x` for each of the tokens, as int64."""
+    return x + ((order + item % tokens * 8).load(I64) * cols + item // tokens * length) * 4
 
 
 def load_block(target: Target, source: Pointer, block: int) -> list[Value]:

@@ -6,6 +6,7 @@ from lanewise.kernels.multiply.fixed import multiply_fixed
 from lanewise.kernels.multiply.floats import multiply_floats
 from lanewise.kernels.multiply.int8 import multiply_int8
 from lanewise.kernels.panels.layout import BlockLayout, Layout
+from lanewise.kernels.panels.sources import Operand
 
 __all__ = ["MAX_TOKENS", "multiply"]
 
@@ -30,7 +31,7 @@ def multiply(
     rows: Value,
 ) -> None:
     """An item is a panel. `unrolled` is the number of records for each block, or None for any up to MAX_TOKENS."""
-    call = Call(begin, end, body, aside, blocks, records, tokens, Output(out, out_stride, first_row, rows))
+    call = Call(begin, end, Operand(body, aside, blocks), records, tokens, Output(out, out_stride, first_row, rows))
     if precision == "float":
         multiply_floats(target, layout, unrolled, call)
     else:

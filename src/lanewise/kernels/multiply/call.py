@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from lanewise.compiler import F32, Array, Index, Pointer, Value, loop, maximum, minimum, when
+from lanewise.kernels.panels.sources import Operand
 
 MAX_TOKENS = 64  # in one call
 
@@ -31,9 +32,7 @@ class Output(NamedTuple):
 class Call(NamedTuple):
     begin: Value  # the first panel
     end: Value
-    body: Pointer
-    aside: Pointer
-    blocks: Value  # in a row
+    matrix: Operand
     records: Pointer
     tokens: Value
     output: Output

@@ -10,7 +10,6 @@ from lanewise.kernels.activations.fixed import ONE, PLANES
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call
 from lanewise.kernels.multiply.sums import Summer
 from lanewise.kernels.panels.layout import BlockLayout
-from lanewise.kernels.panels.reader import Reader
 
 
 def _in_q24(scale: Value) -> tuple[Value, Value]:
@@ -27,7 +26,7 @@ def _lanes(vector: Value, parity: int) -> Value:
 def multiply_fixed(target: Target, layout: BlockLayout, unrolled: int | None, call: Call) -> None:
     planes = (call.records + PLANES).load(I64)
     count = unrolled or call.tokens * planes
-    summer = Summer(Reader(target, layout, call.body, call.aside, call.begin * call.blocks), call, count)
+    summer = Summer(target, layout, call, count)
     sums = Array(target.vector(I64), 2 * (unrolled or MAX_TOKENS))  # each plane's even lanes, then its odd ones
     poison = Array(target.vector(F32), unrolled or MAX_TOKENS)
     for panel in loop(call.begin, call.end):

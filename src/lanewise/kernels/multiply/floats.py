@@ -23,11 +23,11 @@ def unrolled_tokens(target: Target, layout: Layout) -> int:
 
 
 def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: Call) -> None:
-    together = min(4, 2 * target.float_tokens // unrolled) if unrolled else 4
-    if unrolled and isinstance(layout, FloatLayout):
+    together = max(2, min(4, 2 * target.float_tokens // unrolled)) if unrolled else 4
+    if unrolled and isinstance(layout, FloatLayout) and not layout.mapped:
         together = max(2, -(-MOST_PANELS_TOGETHER // unrolled))
     count, length, vector = unrolled or call.tokens, span_length(layout.format), target.vector(F32)
-    source = Columns(target, layout, call.body, call.aside, call.blocks, (call.begin, call.end), together)
+    source = Columns(target, layout, call.matrix, (call.begin, call.end), together)
     results = Array(vector, together * (unrolled or MAX_TOKENS))
 
     def add_column(sums: Array, records: Sequence[Pointer], column: Index, weights: Callable[[int], Value]) -> None:
@@ -66,5 +66,5 @@ def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: 
 
         finished = Array.of([results[index] for index in range(unrolled * together)]) if unrolled else results
         for token in loop(count):
-            for panel in loop(minimum(call.end - first, together)):
-                call.output.store(token, first + panel, finished[token * together + panel])
+            for index in loop(minimum(call.end - first, together)):
+                call.output.store(token, first + index, finished[token * together + index])

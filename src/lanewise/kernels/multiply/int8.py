@@ -4,12 +4,11 @@ from lanewise.compiler import F32, Array, Target, each, loop
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call
 from lanewise.kernels.multiply.sums import Summer
 from lanewise.kernels.panels.layout import BlockLayout
-from lanewise.kernels.panels.reader import Reader
 
 
 def multiply_int8(target: Target, layout: BlockLayout, unrolled: int | None, call: Call) -> None:
     count, results = unrolled or call.tokens, Array(target.vector(F32), unrolled or MAX_TOKENS)
-    summer = Summer(Reader(target, layout, call.body, call.aside, call.begin * call.blocks), call, count)
+    summer = Summer(target, layout, call, count)
     for panel in loop(call.begin, call.end):
         for token in each(count):
             results[token] = 0

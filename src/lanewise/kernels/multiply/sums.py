@@ -4,14 +4,36 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from lanewise.compiler import F32, I16, I32, Array, Index, Pointer, Value, constant, each, in_batches, loop, minimum
+from lanewise.compiler import (
+    F32,
+    I16,
+    I32,
+    Array,
+    Index,
+    Pointer,
+    Target,
+    Value,
+    constant,
+    each,
+    in_batches,
+    loop,
+    minimum,
+    select,
+)
 from lanewise.kernels.activations.records import RECORD_SIZE, SCALE, STARTS, SUMS
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call
 from lanewise.kernels.panels.encoding import choose_encoding
+from lanewise.kernels.panels.layout import BlockLayout, Layout
 from lanewise.kernels.panels.reader import Reader
+from lanewise.kernels.panels.sources import Place
 
 _CHUNK = 32
 Weights = Callable[[Value, Value], Value]  # a vector of them: adds its products with some activations to a partial sum
+
+
+def unrolled_tokens(target: Target, layout: Layout) -> int:
+    """Regrouping is long to compile, and hides most of what unrolling would gain."""
+    return min(2, target.unrolled_tokens) if layout.mapped else target.unrolled_tokens
 
 
 class Sums(NamedTuple):
@@ -27,8 +49,9 @@ class Sums(NamedTuple):
 
 
 class Summer:
-    def __init__(self, reader: Reader, call: Call, count: Index) -> None:
-        self.reader, self.target, self.format, self.call, self.count = reader, reader.target, reader.format, call, count
+    def __init__(self, target: Target, layout: BlockLayout, call: Call, count: Index) -> None:
+        self.target, self.format, self.call, self.count = target, layout.format, call, count
+        self.reader = Reader(target, layout, call.matrix, Place(call.begin, 0))
         self.encoding = choose_encoding(self.target, self.format)
         self.zero = constant(self.target.vector(I32), 0)
         self.batch = min(self.target.interleaved_tokens, max(2, self.encoding.run.vectors))
@@ -41,9 +64,10 @@ class Summer:
     def panel(self, panel: Value) -> Iterator[Sums]:
         """Each token's sums, in column order."""
         call, length = self.call, self.format.activation_block
-        for block in loop(call.blocks):
-            number = panel * call.blocks + block
-            self.reader.open(number, minimum(number + 1, call.end * call.blocks - 1))
+        for block in loop(call.matrix.blocks):
+            goes_on = block + 1 < call.matrix.blocks
+            following = Place(select(goes_on, panel, minimum(panel + 1, call.end - 1)), select(goes_on, block + 1, 0))
+            self.reader.open(Place(panel, block), following)
             records = call.records + block * (self.format.block // length) * (self.count * RECORD_SIZE[length])
             yield from self._large_block(records) if length == 256 else self._small_block(records)
 

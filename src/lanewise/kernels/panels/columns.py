@@ -9,12 +9,13 @@ from lanewise.compiler import (
     CACHE_LINE,
     F32,
     I32,
+    I64,
     U32,
     Array,
     Index,
-    Pointer,
     Target,
     Value,
+    constant,
     in_batches,
     loop,
     minimum,
@@ -22,9 +23,11 @@ from lanewise.compiler import (
 )
 from lanewise.formats import FloatFormat, Format
 from lanewise.kernels.panels.encoding import from_zero
-from lanewise.kernels.panels.floats import load_floats
+from lanewise.kernels.panels.floats import UNSIGNED, load_floats, widen
 from lanewise.kernels.panels.layout import GROUP, STEP, BlockLayout, FloatLayout, Layout
 from lanewise.kernels.panels.reader import Reader
+from lanewise.kernels.panels.sources import Operand, Place, mapped_rows
+from lanewise.kernels.panels.transpose import four_columns
 
 _PREFETCH_DISTANCE = 1024  # in each of the panels
 
@@ -45,19 +48,18 @@ class Columns:
     """Reads panels `begin` up to `end`, `together` at a time. Past the end, the last panel stands in."""
 
     def __init__(
-        self,
-        target: Target,
-        layout: Layout,
-        body: Pointer,
-        aside: Pointer,
-        blocks: Value,
-        panels: tuple[Value, Value],
-        together: int,
+        self, target: Target, layout: Layout, matrix: Operand, panels: tuple[Value, Value], together: int
     ) -> None:
-        self.target, self.layout, self.body, self.blocks, self.together = target, layout, body, blocks, together
+        self.target, self.layout, self.matrix, self.blocks, self.together = (
+            target,
+            layout,
+            matrix,
+            matrix.blocks,
+            together,
+        )
         self.begin, self.end = panels
         if isinstance(layout, BlockLayout):
-            self._reader = Reader(target, layout, body, aside, self.begin * blocks)
+            self._reader = Reader(target, layout, matrix, Place(self.begin, 0))
 
     def firsts(self) -> Iterator[Value]:
         """A loop that gives the first of each set of panels. Its body must run `spans`."""
@@ -65,16 +67,16 @@ class Columns:
 
     def spans(self, first: Value) -> Iterator[Span]:
         if isinstance(self.layout, FloatLayout):
-            return self._float_spans(self.layout, first)
+            return (self._mapped_float_spans if self.layout.mapped else self._float_spans)(self.layout, first)
         return self._block_spans(self.layout, first)
 
-    def _start(self, panel: Value) -> Value:
-        return minimum(panel, self.end - 1) * self.blocks
+    def _panel(self, panel: Value) -> Value:
+        return minimum(panel, self.end - 1)
 
     def _float_spans(self, layout: FloatLayout, first: Value) -> Iterator[Span]:
         size = layout.block_size(self.target)
         run = max(2, CACHE_LINE // size)  # columns in a turn of the loop
-        panels = [self.body + self._start(first + i) * size for i in range(self.together)]
+        panels = [self.matrix.body + self._panel(first + i) * self.blocks * size for i in range(self.together)]
         for number in loop((self.blocks - 1) // STEP + 1):
             length = minimum(self.blocks - number * STEP, STEP)
 
@@ -90,6 +92,32 @@ class Columns:
                         )
 
             yield Span(number, length, columns)
+
+    def _mapped_float_spans(self, layout: FloatLayout, first: Value) -> Iterator[Span]:
+        """Each span is transposed onto the stack."""
+        target, kind, size = self.target, layout.format.name, layout.format.block_bytes
+        staged, bits = Array(target.vector(F32), STEP * self.together), UNSIGNED[8 * size]
+        for number in loop((self.blocks - 1) // STEP + 1):
+            length = minimum(self.blocks - number * STEP, STEP)
+            for panel in loop(self.together):
+                rows, own = (
+                    mapped_rows(target, layout, self.matrix, Place(self._panel(first + panel), number * STEP)),
+                    staged.after(panel),
+                )
+                for row, line in product(rows, range(0, STEP * size, CACHE_LINE)):
+                    (row + (_PREFETCH_DISTANCE // 2 + line)).prefetch()
+                for batch in in_batches(length, 4):
+                    starts = [row + batch[0] * size for row in rows]
+                    if len(batch) == 4:
+                        found = four_columns(starts, bits[4], lambda loaded: widen(target, kind, loaded))
+                    else:
+                        singles = (
+                            Array.of([(start + i * size).load(bits) for start in starts]) for i in range(len(batch))
+                        )
+                        found = [load_floats(target, kind, lanes.start) for lanes in singles]
+                    for column, vector in zip(batch, found, strict=True):
+                        own[column * self.together] = vector.view(F32)
+            yield Span(number, length, lambda: ((i, staged.after(i * self.together).reload) for i in loop(length)))
 
     def _block_spans(self, layout: BlockLayout, first: Value) -> Iterator[Span]:
         """Each panel's block is decoded to bytes on the stack, and from there to floats in registers."""
@@ -122,11 +150,10 @@ class Columns:
 
         for block in loop(self.blocks):
             for panel in loop(self.together):
-                next_round = select(
-                    block + 1 < self.blocks, self._start(first) + block + 1, self._start(first + self.together)
-                )
-                following = select(panel + 1 < self.together, self._start(first + panel + 1) + block, next_round)
-                reader.open(self._start(first + panel) + block, following)
+                same_block, same_panels = panel + 1 < self.together, block + 1 < self.blocks
+                next_panel = first + select(same_block, panel + 1, select(same_panels, constant(I64, 0), self.together))
+                next_block = select(same_block, block, select(same_panels, block + 1, 0))
+                reader.open(Place(self._panel(first + panel), block), Place(self._panel(next_panel), next_block))
                 for index, (scale, *lowered) in enumerate(self._sub_block_scales()):
                     scales[panel * sub_blocks + index] = scale * encoding.step if fused else scale
                     offsets[panel * sub_blocks + index] = -lowered[0] if lowered else scale * encoding.lowest

@@ -1,7 +1,8 @@
 """Where everything lies in a panel, which is `lanes` rows of a matrix.
 
 For a block format, each block of a panel is a run of vectors in which a lane holds 32 bits of one row, cut into
-streams. Its float scales are kept *aside*, after all the panels, so that every vector stays aligned.
+streams. Its float scales are kept *aside*, after all the panels, so that every vector stays aligned. A mapped
+matrix has the compact layout only on the stack, a block at a time.
 
 Weights are taken in groups of 16. A group is four vectors of bytes, and byte k of vector j is weight 4k + j: a lane's
 four bytes then come from four different codebook entries, as byte lookups give them. Activations have the same order.
@@ -18,7 +19,7 @@ from lanewise.kernels.panels.stream import Stream
 
 GROUP = 16
 STEP = 64  # kernels loop over a block in steps of this many weights
-LAYOUTS = ("compact", "expanded")
+LAYOUTS = ("compact", "expanded", "mapped")
 
 
 def lane_order(weights: Bits) -> Bits:
@@ -29,8 +30,8 @@ def lane_order(weights: Bits) -> Bits:
 class BlockLayout:
     """Streams' bit positions refer to the format's block, except those of `codes` where a codebook is expanded."""
 
-    def __init__(self, format: BlockFormat, expanded: bool) -> None:
-        self.format, self.expanded = format, expanded
+    def __init__(self, format: BlockFormat, name: str) -> None:
+        self.format, self.name, self.expanded, self.mapped = format, name, name == "expanded", name == "mapped"
         self.steps, self.groups_in_step = max(1, format.block // STEP), min(format.block, STEP) // GROUP
         self.streams: list[Stream] = []
         self._bits_in_lane = 0
@@ -40,7 +41,7 @@ class BlockLayout:
             self.codes = self._add(lane_order(weights.bits))
         elif isinstance(weights, Trits):
             self.trits = [self._add(lane_order(run) if len(run) >= GROUP else run[None]) for run in weights.parts]
-        elif expanded:
+        elif self.expanded:
             self.codes = self._add(np.full((format.block // 4, 4, 4), -1))
         else:
             self._add_codebook(weights)
@@ -53,7 +54,7 @@ class BlockLayout:
         self.vectors = -(-self._bits_in_lane // 32)
 
     def __repr__(self) -> str:
-        return f"{self.format.name} {'expanded' if self.expanded else 'compact'}"
+        return f"{self.format.name} {self.name}"
 
     def _add(self, bits: Bits) -> Stream:
         """Streams of bytes must come first, and fill whole vectors."""
@@ -101,10 +102,11 @@ class FloatLayout:
     """A block is one column: a float for each lane."""
 
     format: FloatFormat
+    mapped: bool
     expanded = False
 
     def __repr__(self) -> str:
-        return self.format.name
+        return f"{self.format.name} {'mapped' if self.mapped else 'compact'}"
 
     def block_size(self, target: Target) -> int:
         return self.format.block_bytes * target.lanes
@@ -120,10 +122,10 @@ def find_layout(format: Format, name: str) -> Layout:
     if name not in LAYOUTS:
         raise ValueError(f"unknown layout {name!r}: the layouts are {', '.join(LAYOUTS)}")
     if isinstance(format, FloatFormat):
-        return FloatLayout(format)
-    return block_layout(format, name == "expanded" and isinstance(format.weights, Codebook))
+        return FloatLayout(format, name == "mapped")
+    return block_layout(format, "compact" if name == "expanded" and not isinstance(format.weights, Codebook) else name)
 
 
 @cache
-def block_layout(format: BlockFormat, expanded: bool, /) -> BlockLayout:
-    return BlockLayout(format, expanded)
+def block_layout(format: BlockFormat, name: str, /) -> BlockLayout:
+    return BlockLayout(format, name)

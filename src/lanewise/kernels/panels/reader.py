@@ -2,43 +2,39 @@
 
 from collections.abc import Iterable, Mapping
 
-from lanewise.compiler import CACHE_LINE, I16, U8, U16, Array, Index, Pointer, Target, Value, constant, loop
+from lanewise.compiler import I16, U8, U16, Array, Index, Target, Value, constant, loop
 from lanewise.formats import Trits
 from lanewise.kernels.panels.codebooks import choose_lookup
 from lanewise.kernels.panels.floats import load_floats, widen
 from lanewise.kernels.panels.layout import BlockLayout
+from lanewise.kernels.panels.sources import MappedSource, Operand, PackedSource, Place
 from lanewise.kernels.panels.trits import decode_trits
-
-PREFETCH_DISTANCE = 3072
 
 
 class Reader:
-    """Blocks are numbered through the whole matrix. `open` each, then call `weights` for its groups in order."""
+    """`open` each block, then call `weights` for its groups in order."""
 
-    def __init__(self, target: Target, layout: BlockLayout, body: Pointer, aside: Pointer, first: Index) -> None:
+    def __init__(self, target: Target, layout: BlockLayout, matrix: Operand, first: Place) -> None:
         self.target, self.layout, self.format = target, layout, layout.format
-        self._body, self._aside = body, aside
+        self._source = (MappedSource if layout.mapped else PackedSource)(target, layout, matrix)
         if layout.has_indices:
             self._lookup = choose_lookup(target, layout)
-            self._lookup.start(body + first * layout.block_size(target))
+            self._lookup.start(self._source.start(first))
 
-    def open(self, number: Index, following: Index) -> None:
+    def open(self, place: Place, following: Place) -> None:
         """`following` will be opened next; at the end, it can be any block."""
         target, layout = self.target, self.layout
-        self.block = self._body + number * layout.block_size(target)
-        self._block_aside = self._aside + number * layout.aside_size(target)
+        (self.block, self._aside), next_block = self._source.open(place, following)
         if layout.has_indices:
-            self._lookup.open(self.block, self._body + following * layout.block_size(target))
+            self._lookup.open(self.block, next_block)
             self._signs = [stream.by_step(target, self.block, layout.steps) for stream in layout.signs]
         elif isinstance(self.format.weights, Trits):
             self._digits = Array.of(decode_trits(target, layout, self.format.weights, self.block))
 
     def steps(self) -> Iterable[Index]:
-        """A loop over the block's steps, each of which asks for its share of the memory that lies ahead."""
-        share = self.layout.block_size(self.target) // self.layout.steps
+        """A loop over the block's steps."""
         for step in loop(self.layout.steps) if self.layout.steps > 1 else [0]:
-            for offset in range(0, share, CACHE_LINE):
-                (self.block + step * share + (PREFETCH_DISTANCE + offset)).prefetch()
+            self._source.prefetch(step)
             yield step
 
     def floats(self) -> list[list[Value]]:
@@ -47,8 +43,7 @@ class Reader:
         if layout.d:
             halves = layout.d.read(target, self.block, 0).to(U8).view(U16)
             return [[widen(target, self.format.d.kind, halves) * self.format.d.factor]]
-        source, parts = self._block_aside, []
-        (source + PREFETCH_DISTANCE // layout.block_size(target) * layout.aside_size(target) + CACHE_LINE).prefetch()
+        source, parts = self._aside, []
         for part in self.format.floats:
             size = part.bits.shape[1] // 8 * target.lanes
             parts.append(

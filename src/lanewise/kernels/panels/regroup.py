@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.compiler import U8, U32, U64, Array, Index, Pointer, Target, Value, concatenate, interleave, loop
+from lanewise.compiler import U8, U32, Array, Index, Pointer, Target, Value, loop
 from lanewise.formats import Bits
 from lanewise.kernels.panels.codebooks import choose_lookup
 from lanewise.kernels.panels.floats import UNSIGNED
 from lanewise.kernels.panels.layout import BlockLayout, lane_order
+from lanewise.kernels.panels.transpose import four_columns
 
 _CHUNK = 16
 
@@ -40,12 +41,12 @@ class _Chunk(NamedTuple):
     reordered: bool
 
     def load(self, rows: Sequence[Pointer]) -> list[Value]:
-        vectors = [concatenate([(row + self.start).load(U8[_CHUNK]) for row in rows[i::4]]) for i in range(4)]
-        if self.reordered:
-            vectors = [vector.shuffle(lane_order(np.arange(vector.type.length)).ravel().tolist()) for vector in vectors]
-        a, b, c, d = (vector.view(U32) for vector in vectors)
-        pairs = [(interleave(a, b, half).view(U64), interleave(c, d, half).view(U64)) for half in range(2)]
-        return [interleave(first, second, half).view(U32) for first, second in pairs for half in range(2)]
+        def reorder(vector: Value) -> Value:
+            return (
+                vector.shuffle(lane_order(np.arange(vector.type.length)).ravel().tolist()) if self.reordered else vector
+            )
+
+        return four_columns([row + self.start for row in rows], U8[_CHUNK], reorder)
 
 
 @cache
@@ -106,12 +107,22 @@ def ungroup(
     """The inverse of `regroup`, for the first `rows` lanes."""
     vectors = [(block + index * target.width).load(target.vector(U32)) for index in range(layout.vectors)]
     floats = [place.load(UNSIGNED[bits][target.lanes]).to(U32) for place, bits in _aside_places(target, layout, aside)]
-    stored, size = Array.of(vectors + floats), layout.format.block_bytes
+    stored = Array.of(vectors + floats)
     _renumber(target, layout, stored.start, to_file=True)
 
-    held, places = layout.lane_bits.ravel(), np.full(-(-size // 4) * 32, -1)
-    places[held[held >= 0]] = np.flatnonzero(held >= 0)
-    words = Array.of(list(move_bits(stored.__getitem__, places.reshape(-1, 32))))
+    write_rows(target, stored.__getitem__, layout.lane_bits, row, rows)
+
+
+def write_rows(
+    target: Target, source: Callable[[int], Value], held: Bits, row: Callable[[Index], Pointer], rows: Value
+) -> None:
+    """Writes a block of the format for each of the first `rows` lanes. `held` says which of its bits each word has."""
+    size, flat = int(np.count_nonzero(held >= 0)) // 8, held.ravel()
+    places = np.full(-(-size // 4) * 32, -1)
+    places[flat[flat >= 0]] = np.flatnonzero(flat >= 0)
+    words = Array(target.vector(U32), len(places) // 32)
+    for index, word in enumerate(move_bits(source, places.reshape(-1, 32))):
+        words[index] = word
     for lane in loop(rows):
         destination, column = row(lane), words.start + 4 * lane
         for offset in range(0, size, 4):

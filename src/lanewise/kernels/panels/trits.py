@@ -13,7 +13,7 @@ def _leading_digit(fraction: Value) -> Value:
 
 def decode_trits(target: Target, layout: BlockLayout, trits: Trits, block: Pointer) -> list[Value]:
     """All the block's vectors of digits. Tripling a fraction, modulo 256, drops its leading digit."""
-    vectors = []
+    vectors: list[Value] = []
     for stream, (_, digits) in zip(layout.trits, trits.runs, strict=True):
         fractions = [stored + 128 for stored in stream.read_all(target, block)]
         if len(fractions) > 1:

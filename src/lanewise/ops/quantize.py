@@ -1,0 +1,39 @@
+"""`quantize`: floats to a `Matrix`."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lanewise.compiler.targets import choose_target
+from lanewise.formats import find_format
+from lanewise.kernels import quantize as kernel
+from lanewise.ops.arguments import check_input
+from lanewise.ops.matrix import Matrix
+from lanewise.runtime import Plan, Step, address, thread_count
+
+_WORK = 16  # for each weight
+
+
+def quantize(
+    array: ArrayLike, format: str, layout: str = "compact", *, target: str | None = None, threads: int | None = None
+) -> Matrix:
+    """Quantises `[rows, cols]` or `[experts, rows, cols]` to Q8_0, Q4_0 or Q4_K. The other options are `Matrix`'s."""
+    found, chosen, floats = find_format(format), choose_target(target), check_input(array, "array")
+    if format not in kernel.QUANTIZERS:
+        raise ValueError(f"cannot quantise to {format}, only to {', '.join(kernel.QUANTIZERS)}")
+    if floats.ndim not in (2, 3):
+        raise ValueError(f"array must have shape [rows, cols] or [experts, rows, cols], not {floats.shape}")
+    if floats.shape[-1] % found.block:
+        raise ValueError(f"a row of {floats.shape[-1]} is not a whole number of {format} blocks of {found.block}")
+
+    raw = np.empty((*floats.shape[:-1], floats.shape[-1] // found.block * found.block_bytes), np.uint8)
+    blocks, failed = floats.size // found.block, np.zeros(1, np.int64)
+    arguments, work = (address(floats), blocks, address(raw), address(failed)), _WORK * found.block * chosen.lanes
+    Plan([Step(kernel.quantize.address(chosen, found), 0, -(-blocks // chosen.lanes), work, arguments)]).run(
+        thread_count(threads)
+    )
+    if failed[0]:
+        worst = np.unravel_index(np.argmax(np.abs(floats)), floats.shape)  # argmax counts a NaN as the largest
+        raise ValueError(
+            f"array{[*map(int, worst)]} is {floats[worst]:.3g}, which {format}'s float16 scales cannot reach"
+        )
+    return Matrix(raw, format, layout, target=target, threads=threads)
