@@ -49,9 +49,10 @@ def test_bench_gives_a_cell_for_each_combination(run):
     assert (status, [(c["place"], c["format"], c["layout"], c["tokens"]) for c in cells]) == (0, wanted)
 
 
-def test_bench_prints_a_table(run):
-    status, text = run("bench", "--format", "Q8_0", "--tokens", 2, "--shape", "33x96", "--place", "cache")
+def test_bench_prints_a_table_and_draws_a_chart(run, tmp_path):
+    status, text = run("bench", "--format", "Q8_0", "--tokens", 2, "--shape", "33x96", "--plot", tmp_path / "a.svg")
     assert status == 0
+    assert "weights in RAM" in (tmp_path / "a.svg").read_text()
     assert re.search(r"cache +Q8_0 +compact +2 +[\d,]+ +\d+\.\d", text)
 
 
@@ -91,6 +92,7 @@ def test_verify_fails_aloud(run, monkeypatch):
         (["bench", "--shape", "big"], "ROWSxCOLUMNS"),
         (["bench", "--format", "Q4_K", "--shape", "8x100"], "100 columns are not a whole number"),
         (["bench", "--format", "Q4_K", "--peer", "."], "not a build of ggml"),
+        (["bench", "--plot", "chart.gif"], "must be a .svg or .png"),
         (["compare", "fixed", "flaot"], "'flaot' is neither"),
         (["compare", "fixed", "float", "--format", "Q6_K"], "Q6_K has no fixed precision"),
         (["verify", "--target", "sse"], "unknown target 'sse'"),

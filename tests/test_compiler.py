@@ -1,5 +1,6 @@
 """The vector language's arithmetic, the choice of target, and the kernel cache."""
 
+import sys
 from fractions import Fraction
 
 import numpy as np
@@ -132,3 +133,21 @@ def test_a_second_process_compiles_nothing(tmp_path, python):
     first = python(work, LANEWISE_CACHE=str(tmp_path))
     crippled = "from lanewise.compiler import llvm; llvm.compile_object = None; "
     assert python(crippled + work, LANEWISE_CACHE=str(tmp_path)) == first
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on how Linux places mappings")
+def test_a_kernel_loads_where_free_pages_are_gigabytes_apart(python):
+    """Its code reaches its constants by 32-bit offsets, and LLVM aborts if they land further off than that."""
+    code = """
+import mmap
+from lanewise.compiler import llvm
+from lanewise.compiler.targets import PORTABLE
+from lanewise.kernels.swiglu import swiglu
+object_file, machine = swiglu.object_file(PORTABLE), PORTABLE.machine
+plugs = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(5000)]
+walls = [(mmap.mmap(-1, (3 << 30) + mmap.PAGESIZE, mmap.MAP_PRIVATE, 0), mmap.mmap(-1, 2 << 20)) for _ in range(3)]
+holes = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(5000)]
+plugs[2000].close(), holes[-9].close()
+print(llvm.load_object(object_file, machine) > 0)
+"""
+    assert python(code) == "True"

@@ -8,14 +8,15 @@ from typing import Annotated, Literal
 import numpy as np
 from cyclopts import Parameter
 
+from lanewise.cli.chart import Chart
 from lanewise.cli.options import Count, Repeatable, Rounds, parse_shape
 from lanewise.cli.terminal import console, print_json, print_table, progress_bar
 from lanewise.compiler.targets import choose_target
 from lanewise.files.gguf import open_gguf
 from lanewise.formats import FORMATS, find_format
 from lanewise.gates.peers.worker import Peer
-from lanewise.gates.speed.bench import RAM_BYTES, ROW, Cell, Workload, cached_slice, measure, model_matrices, workloads
-from lanewise.gates.speed.limits import read_bandwidth
+from lanewise.gates.speed.bench import RAM_BYTES, ROW, Bench, Cell, Workload, cached_slice, model_matrices, workloads
+from lanewise.gates.speed.limits import Limits
 from lanewise.gates.speed.timing import pinned
 from lanewise.gates.weights import random_weights
 
@@ -32,6 +33,7 @@ def bench(
     shape: str = "1024x4096",
     target: str | None = None,
     rounds: Rounds = 3,
+    plot: Path | None = None,
     json: Annotated[bool, Parameter(negative=())] = False,
 ) -> None:
     """Time `linear` on one pinned thread, by format and token count.
@@ -46,8 +48,10 @@ def bench(
         shape: ROWSxCOLUMNS of the random matrices.
         target: The instruction set. By default, the best that this CPU has.
         rounds: How many turns each side has: at least 3.
+        plot: Also write a chart to this .svg or .png file. It needs matplotlib.
         json: Print JSON, for scripts.
     """
+    chart = Chart(plot) if plot else None  # before the long part, since it can refuse
     chosen, formats = choose_target(target), [find_format(name).name for name in format or FORMATS]
     loads, skipped = _model_workloads(file, formats, place) if file else (_random_workloads(shape, formats, place), [])
 
@@ -55,20 +59,27 @@ def bench(
     with pinned() as core, ExitStack() as stack, progress_bar() as progress:
         peers = [stack.enter_context(Peer(folder)) for folder in peer]
         task = progress.add_task("Timing", total=len(loads) * len(tokens))
-        bandwidth = read_bandwidth(chosen, RAM_BYTES, rounds) / 1e9
+        limits = Limits.measure(chosen, RAM_BYTES, rounds)
         for load in loads:
-            for measured in measure(load, tokens, layout, chosen.name, peers, rounds):
+            for measured in Bench(tokens, layout, chosen.name, peers, limits, rounds).measure(load):
                 cells += measured
                 progress.update(task, advance=1, refresh=True)
     cells.sort(key=lambda cell: (place.index(cell.place), formats.index(cell.format), cell.layout))
+    if chart:
+        chart.draw(cells, f"lanewise on {chosen.name}, one thread")
 
     if json:
         setting = {"target": chosen.name, "core": core, "rounds": rounds, "source": str(file or shape)}
-        print_json({**setting, "read_gb_per_second": bandwidth, "skipped": skipped, "cells": [*map(asdict, cells)]})
+        print_json({**setting, "limits": limits._asdict(), "skipped": skipped, "cells": [*map(asdict, cells)]})
         return
     say = console().print
     say(f"Target {chosen.name}, one thread{'' if core is None else f' on core {core}'}, best of {rounds} rounds.")
-    say(f"Times are ns per row of {ROW:,} weights, for all the tokens. This core reads RAM at {bandwidth:.1f} GB/s.")
+    say(f"Times are ns per row of {ROW:,} weights, for all the tokens.")
+    say(
+        "This core's limits: {:.1f} GB/s from RAM; {:.0f} G int8 or {:.0f} G float32 multiply-adds a second.".format(
+            *limits
+        )
+    )
     _print_cells(cells, [each.name for each in peers])
     if skipped:
         say(f"Not timed, for want of a kernel: {', '.join(skipped)}.")
@@ -96,9 +107,19 @@ def _print_cells(cells: list[Cell], peers: list[str]) -> None:
             f"{time.ns_per_row:.0f}{'r' if time.route == 'repacked' else ' '}" if time else "-" for time in cell.peers
         ]
         ratio = [f"{cell.ratio:.2f}x" if cell.ratio else "-"] if peers else []
-        return [*ours, f"{cell.gb_per_second:.1f}", *theirs, *ratio]
+        return [*ours, f"{cell.gb_per_second:.1f}", f"{cell.share_of_limit:.0%} {cell.limit[:3]}", *theirs, *ratio]
 
-    headers = ["weights in", "format", "layout", "tokens", "ns/row", "GB/s", *peers, *(["ratio"] if peers else [])]
+    headers = [
+        "weights in",
+        "format",
+        "layout",
+        "tokens",
+        "ns/row",
+        "GB/s",
+        "of limit",
+        *peers,
+        *(["ratio"] if peers else []),
+    ]
     print_table(headers, map(row, cells), text_columns=3)
     if peers:
         console().print(

@@ -81,7 +81,8 @@ def load_object(code: bytes, machine: Machine) -> int:
     """Returns the kernel's address, which stays valid until the process ends."""
     with lock:
         llvm = binding()
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(machine))
+        # llvmlite's memory manager keeps code and constants together. LLVM's can put them out of each other's reach.
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(machine), use_lmm=True)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         # Never freed: the pool's threads may still be running this code while the interpreter shuts down.

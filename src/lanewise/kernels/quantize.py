@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 
 from lanewise.compiler import (
+    CACHE_LINE,
     F32,
     I32,
     I64,
@@ -180,6 +181,8 @@ def quantize(
         first, peak = item * target.lanes, Variable(constant(codes.type, 0))
         rows = [floats + minimum(first + lane, blocks - 1) * (4 * format.block) for lane in range(target.lanes)]
         for run in loop(format.block // 4):
+            for line in range(0, 4 * target.width, CACHE_LINE):  # the next item's blocks, as one stream
+                (rows[0] + (format.block + 4 * run) * target.width + (2048 + line)).prefetch()
             for i, column in enumerate(four_columns([row + 16 * run for row in rows], F32[4], lambda words: words)):
                 x[4 * run + i], peak.value = column.view(F32), maximum(peak.value, column.view(I32) & 0x7FFFFFFF)
         others = QUANTIZERS[format.name](target, x, codes)

@@ -8,10 +8,11 @@ from itertools import cycle
 import numpy as np
 
 from lanewise.files.gguf import GGUFFile
-from lanewise.formats import FORMATS
+from lanewise.formats import FORMATS, FloatFormat
 from lanewise.gates.catalogue import layouts_of
 from lanewise.gates.oracle import relative_error
 from lanewise.gates.peers.worker import Peer
+from lanewise.gates.speed.limits import Limits
 from lanewise.gates.speed.routes import OurRoute, Route
 from lanewise.gates.speed.timing import alternate
 from lanewise.gates.weights import Weights
@@ -43,6 +44,8 @@ class Cell:
     tokens: int
     ns_per_row: float
     gb_per_second: float  # of weights, in this layout
+    limit: str  # the nearer one: "memory" or "arithmetic"
+    share_of_limit: float
     peers: list[PeerTime | None]  # each on its faster route; None where it lacks the format
     ratio: float | None  # the fastest peer's time over ours
 
@@ -76,53 +79,48 @@ def cached_slice(matrices: Sequence[Weights]) -> Weights:
     return weights._replace(raw=weights.raw[: max(64, CACHED_WEIGHTS // weights.cols // 64 * 64)])
 
 
-def measure(
-    workload: Workload,
-    token_counts: Sequence[int],
-    layouts: Sequence[str],
-    target: str,
-    peers: Sequence[Peer],
-    rounds: int,
-) -> Iterator[list[Cell]]:
-    """Yields each token count's cells, one for each layout."""
-    matrices, rng = workload.matrices, np.random.default_rng(0)
-    format, rows = matrices[0].format, sum(weights.rows * weights.cols for weights in matrices) / ROW
-    ours = [
-        OurRoute(layout, target)
-        for layout in [*filter(layouts_of(FORMATS[format]).__contains__, layouts)] or layouts[:1]
-    ]
-    for route in ours:
-        route.load(matrices)
-    theirs = [route for peer in peers for route in peer.routes() if route.load(matrices)]
-    routes: list[Route] = [*ours, *theirs]
+@dataclass(frozen=True)
+class Bench:
+    token_counts: Sequence[int]
+    layouts: Sequence[str]
+    target: str
+    peers: Sequence[Peer]
+    limits: Limits
+    rounds: int
 
-    for tokens in token_counts:
-        inputs = {cols: rng.standard_normal((tokens, cols), np.float32) for cols in sorted({w.cols for w in matrices})}
-        for each in routes:
-            each.prepare(inputs, threads=1)
-        _check_same_product(routes)
-        times = dict(zip(routes, alternate([route.time for route in routes], rounds), strict=True))
-        best = [min((r for r in theirs if r.peer is peer), key=times.__getitem__, default=None) for peer in peers]
-        peer_times = [PeerTime(r.peer.name, r.route, times[r] / rows * 1e9) if r else None for r in best]
-        yield [
-            Cell(
-                format,
-                route.layout,
-                workload.place,
-                tokens,
-                times[route] / rows * 1e9,
-                (
-                    sum(w.raw.nbytes for w in matrices)
-                    if route.layout == "mapped"
-                    else sum(m.nbytes for m in route.matrices)
-                )
-                / times[route]
-                / 1e9,
-                peer_times,
-                min(times[r] for r in theirs) / times[route] if theirs else None,
-            )
-            for route in ours
-        ]
+    def measure(self, workload: Workload) -> Iterator[list[Cell]]:
+        """Yields each token count's cells, one for each layout."""
+        matrices, rng = workload.matrices, np.random.default_rng(0)
+        distinct = [layout for layout in self.layouts if layout in layouts_of(FORMATS[matrices[0].format])]
+        ours = [OurRoute(layout, self.target) for layout in distinct or self.layouts[:1]]
+        theirs = [route for peer in self.peers for route in peer.routes() if route.load(matrices)]
+        routes: list[Route] = [*(route for route in ours if route.load(matrices)), *theirs]
+        rows = sum(weights.rows * weights.cols for weights in matrices) / ROW
+
+        for tokens in self.token_counts:
+            inputs = {
+                cols: rng.standard_normal((tokens, cols), np.float32) for cols in sorted({w.cols for w in matrices})
+            }
+            for each in routes:
+                each.prepare(inputs, threads=1)
+            _check_same_product(routes)
+            seconds = alternate([route.time for route in routes], self.rounds)
+            ns = {route: time / rows * 1e9 for route, time in zip(routes, seconds, strict=True)}
+            best = [min((r for r in theirs if r.peer is peer), key=ns.__getitem__, default=None) for peer in self.peers]
+            peers = [PeerTime(route.peer.name, route.route, ns[route]) if route else None for route in best]
+            yield [self._cell(workload, route.layout, tokens, route.nbytes / rows, ns[route], peers) for route in ours]
+
+    def _cell(
+        self, workload: Workload, layout: str, tokens: int, row_bytes: float, ns: float, peers: list[PeerTime | None]
+    ) -> Cell:
+        format, limits = workload.matrices[0].format, self.limits
+        peak = limits.float_g_per_second if isinstance(FORMATS[format], FloatFormat) else limits.int8_g_per_second
+        shares = {"arithmetic": ROW * tokens / ns / peak}
+        if workload.place == "RAM":
+            shares["memory"] = row_bytes / ns / limits.read_gb_per_second
+        limit = max(shares, key=shares.__getitem__)
+        ratio = min((peer.ns_per_row / ns for peer in peers if peer), default=None)
+        return Cell(format, layout, workload.place, tokens, ns, row_bytes / ns, limit, shares[limit], peers, ratio)
 
 
 def _check_same_product(routes: Sequence[Route]) -> None:

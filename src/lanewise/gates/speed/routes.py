@@ -45,6 +45,9 @@ class OurRoute:
         self.matrices: list[Matrix] = []  # frees the old ones first
         raws = ((w.raw.copy() if self.layout == "mapped" else w.raw, w) for w in matrices)
         self.matrices += (Matrix(raw, w.format, self.layout, target=self.target, threads=1) for raw, w in raws)
+        self.nbytes = sum(
+            w.raw.nbytes if m.layout == "mapped" else m.nbytes for w, m in zip(matrices, self.matrices, strict=True)
+        )
         return True
 
     def prepare(self, inputs: dict[int, NDArray[np.float32]], threads: int) -> None:

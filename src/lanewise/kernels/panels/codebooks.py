@@ -200,6 +200,6 @@ def choose_lookup(target: Target, layout: BlockLayout) -> Lookup:
         return GatherLookup(target, layout, codebook)
     if 2 * entries <= target.register_table_size:
         return RegisterLookup(target, layout, codebook)
-    if entries == target.register_table_size == 256 and codebook.entry_size == 4:
+    if entries == target.register_table_size == 256 and codebook.entry_size == 4 and not layout.mapped:
         return AliasLookup(target, layout, codebook)
     return ScalarLookup(target, layout, codebook)

@@ -1,12 +1,10 @@
 """Several panels at once, as columns of float32 weights."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
-from itertools import product
+from functools import cache, partial
 from typing import NamedTuple
 
 from lanewise.compiler import (
-    CACHE_LINE,
     F32,
     I32,
     I64,
@@ -16,20 +14,16 @@ from lanewise.compiler import (
     Target,
     Value,
     constant,
-    in_batches,
     loop,
     minimum,
     select,
 )
 from lanewise.formats import FloatFormat, Format
 from lanewise.kernels.panels.encoding import from_zero
-from lanewise.kernels.panels.floats import UNSIGNED, load_floats, widen
+from lanewise.kernels.panels.float_columns import mapped_columns, packed_columns
 from lanewise.kernels.panels.layout import GROUP, STEP, BlockLayout, FloatLayout, Layout
 from lanewise.kernels.panels.reader import Reader
-from lanewise.kernels.panels.sources import Operand, Place, mapped_rows
-from lanewise.kernels.panels.transpose import four_columns
-
-_PREFETCH_DISTANCE = 1024  # in each of the panels
+from lanewise.kernels.panels.sources import Operand, Place
 
 
 def span_length(format: Format) -> int:
@@ -67,57 +61,18 @@ class Columns:
 
     def spans(self, first: Value) -> Iterator[Span]:
         if isinstance(self.layout, FloatLayout):
-            return (self._mapped_float_spans if self.layout.mapped else self._float_spans)(self.layout, first)
+            return self._float_spans(self.layout, first)
         return self._block_spans(self.layout, first)
 
     def _panel(self, panel: Value) -> Value:
         return minimum(panel, self.end - 1)
 
     def _float_spans(self, layout: FloatLayout, first: Value) -> Iterator[Span]:
-        size = layout.block_size(self.target)
-        run = max(2, CACHE_LINE // size)  # columns in a turn of the loop
-        panels = [self.matrix.body + self._panel(first + i) * self.blocks * size for i in range(self.together)]
+        panels = [self._panel(first + i) for i in range(self.together)]
+        read = (mapped_columns if layout.mapped else packed_columns)(self.target, layout, self.matrix, panels)
         for number in loop((self.blocks - 1) // STEP + 1):
             length = minimum(self.blocks - number * STEP, STEP)
-
-            def columns() -> Iterator[tuple[Index, Callable[[int], Value]]]:
-                for batch in in_batches(length, run):
-                    starts = [panel + (number * STEP + batch[0]) * size for panel in panels]
-                    for start, line in product(starts, range(0, run * size * (len(batch) == run), CACHE_LINE)):
-                        (start + (_PREFETCH_DISTANCE + line)).prefetch()
-                    for i, column in enumerate(batch):
-                        yield (
-                            column,
-                            lambda panel: load_floats(self.target, layout.format.name, starts[panel] + i * size),
-                        )
-
-            yield Span(number, length, columns)
-
-    def _mapped_float_spans(self, layout: FloatLayout, first: Value) -> Iterator[Span]:
-        """Each span is transposed onto the stack."""
-        target, kind, size = self.target, layout.format.name, layout.format.block_bytes
-        staged, bits = Array(target.vector(F32), STEP * self.together), UNSIGNED[8 * size]
-        for number in loop((self.blocks - 1) // STEP + 1):
-            length = minimum(self.blocks - number * STEP, STEP)
-            for panel in loop(self.together):
-                rows, own = (
-                    mapped_rows(target, layout, self.matrix, Place(self._panel(first + panel), number * STEP)),
-                    staged.after(panel),
-                )
-                for row, line in product(rows, range(0, STEP * size, CACHE_LINE)):
-                    (row + (_PREFETCH_DISTANCE // 2 + line)).prefetch()
-                for batch in in_batches(length, 4):
-                    starts = [row + batch[0] * size for row in rows]
-                    if len(batch) == 4:
-                        found = four_columns(starts, bits[4], lambda loaded: widen(target, kind, loaded))
-                    else:
-                        singles = (
-                            Array.of([(start + i * size).load(bits) for start in starts]) for i in range(len(batch))
-                        )
-                        found = [load_floats(target, kind, lanes.start) for lanes in singles]
-                    for column, vector in zip(batch, found, strict=True):
-                        own[column * self.together] = vector.view(F32)
-            yield Span(number, length, lambda: ((i, staged.after(i * self.together).reload) for i in loop(length)))
+            yield Span(number, length, partial(read, number * STEP, length))
 
     def _block_spans(self, layout: BlockLayout, first: Value) -> Iterator[Span]:
         """Each panel's block is decoded to bytes on the stack, and from there to floats in registers."""

@@ -37,8 +37,9 @@ class BlockLayout:
         self._bits_in_lane = 0
 
         weights = format.weights
+        self.high_codes: Stream | None = None
         if isinstance(weights, Codes):
-            self.codes = self._add(lane_order(weights.bits))
+            self._add_codes(lane_order(weights.bits))
         elif isinstance(weights, Trits):
             self.trits = [self._add(lane_order(run) if len(run) >= GROUP else run[None]) for run in weights.parts]
         elif self.expanded:
@@ -61,6 +62,15 @@ class BlockLayout:
         self.streams.append(Stream(self._bits_in_lane // bits.shape[1], bits))
         self._bits_in_lane += bits.size
         return self.streams[-1]
+
+    def _add_codes(self, bits: Bits) -> None:
+        """A mapped block is not stored, so bits that one shift brings into place need no packing: they get bytes."""
+        in_place = int((bits % 8 == bits[:, :1] % 8).all(axis=(0, 1)).sum()) if self.mapped else 0
+        if not in_place:
+            self.codes = self._add(bits)
+            return
+        self.codes = self._add(np.pad(bits[..., :in_place], [(0, 0), (0, 0), (0, 8 - in_place)], constant_values=-1))
+        self.high_codes = self._add(bits[..., in_place:]) if in_place < bits.shape[2] else None
 
     def _add_codebook(self, codebook: Codebook) -> None:
         indices, signs = codebook.indices.reshape(-1, 4, codebook.indices.shape[1]), codebook.signs

@@ -104,6 +104,15 @@ class Reader:
         else:
             start = layout.codes.at_step(target, self.block, layout.steps, step)
             codes = [layout.codes.read(target, start, 4 * group + j) for j in range(4)]
+            if high := layout.high_codes:
+                start, low_bits = (
+                    high.at_step(target, self.block, layout.steps, step),
+                    len(byte).bit_length() - 1 - high.width,
+                )
+                codes = [
+                    code | (high.read(target, start, 4 * group + j).view(U16) << low_bits).view(U8)
+                    for j, code in enumerate(codes)
+                ]
         if len(differences) > 1:
             return [target.translate(vector, 0, byte) for vector in codes]
         return [vector + min(differences) for vector in codes]

@@ -54,8 +54,10 @@ def _choose_chunks(layout: BlockLayout) -> tuple[list[_Chunk], Bits]:
     """The chunks to load, and the layout's bits as positions in them. Each stream takes those that cost it least."""
     held, chunks = layout.lane_bits.ravel(), list[_Chunk]()
     wanted = held.copy()
-    aside = np.flatnonzero(held[32 * layout.vectors :] >= 0) + 32 * layout.vectors
-    for places in (*(stream.places.ravel() for stream in layout.streams), aside)[: None if len(aside) else -1]:
+    aside = np.arange(32 * layout.vectors, len(held))
+    for everywhere in (*(stream.places.ravel() for stream in layout.streams), aside):
+        if not len(places := everywhere[held[everywhere] >= 0]):
+            continue
         byte, bit = np.divmod(held[places], 8)
 
         def option(phase: int, reordered: bool) -> tuple[int, list[_Chunk], Bits]:
