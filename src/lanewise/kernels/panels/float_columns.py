@@ -53,8 +53,8 @@ def mapped_columns(
                 with when(length >= STEP):
                     copy.store(row.load(bits[STEP]))
                 with when(length < STEP):
-                    for column in loop(length):
-                        (copy + column * size).store((row + column * size).load(bits))
+                    for offset in (column * size for column in loop(length)):
+                        (copy + offset).store((row + offset).load(bits))
 
         for batch in in_batches(length, 4):
             for line in range(0, len(batch) * column_size, CACHE_LINE):
