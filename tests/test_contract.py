@@ -141,7 +141,7 @@ def test_a_negative_peak_times_negative_weights(name, target, rng):
 @pytest.mark.parametrize("precision", ["int8", "float"])
 def test_the_callers_float_mode_changes_nothing_and_is_kept(precision, target, rng):
     w = lw.Matrix(*random_weights("Q4_K", 20, 512, rng), target=target)
-    x = rng.standard_normal((2, 512), np.float32) * np.float32([[1e-36], [1]])
+    x = rng.standard_normal((2, 512)) * [[1e-36], [1]]  # as float64, so that converting it counts too
     expected = lw.linear(x, w, precision=precision)
     libm = ctypes.CDLL(ctypes.util.find_library("m"))
     saved, changed, after = ((ctypes.c_uint32 * 8)() for _ in range(3))

@@ -68,3 +68,11 @@ def test_fidelity_on_real_weights():
         assert each.holds
         assert each.errors["float"] < 1e-5 < each.errors["fixed"] < each.errors["int8"]
         assert not each._replace(errors=each.errors | {"int8": 1.03 * each.errors["ggml"]}).holds
+
+
+def test_a_token_that_is_not_finite_cannot_get_the_others_refused(rng):
+    w, x = lw.Matrix(*random_weights("Q4_K", 3, 512, rng)), np.ones((2, 512), np.float32)
+    x[0, [0, 300]] = np.inf, 3e38
+    y = lw.linear(x, w, precision="fixed")
+    assert np.isnan(y[0]).all()
+    assert np.array_equal(y[1], lw.linear(x[1], w, precision="fixed"))

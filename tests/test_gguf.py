@@ -157,3 +157,11 @@ def test_what_was_taken_outlives_the_file(path):
     assert np.array_equal(w.to_bytes(), WEIGHTS["Q4_K"].raw)
     with pytest.raises(ValueError, match="is closed"):
         file.matrix("Q4_K.weight")
+
+
+def test_a_forks_smaller_tensor_in_last_place_leaves_the_rest_readable(path):
+    path.write_bytes(patch(path, b"F32.weight", TYPE, "<I", 42).read_bytes()[:-5000])
+    file = lw.open_gguf(path)
+    assert file.matrix("Q6_K.weight").shape == (5, 256)
+    with pytest.raises(lw.ModelFileError, match="another layout"):
+        file.raw("F32.weight")

@@ -102,7 +102,7 @@ def test_a_matrix_is_freed_as_soon_as_it_is_dropped(sample, w, x):
     gc.disable()
     try:
         up = sample.matrix("Q4_K.up")
-        memory = weakref.ref(up._panels.memory)
+        memory = weakref.ref(up._stack[0].memory)
         lw.swiglu(x, w, up), lw.linear(x, up)
         del up
         assert memory() is None

@@ -66,6 +66,8 @@ def test_a_stack_holds_experts(rng):
     assert np.array_equal(lw.linear(x, stack[-1]), lw.linear(x, lw.Matrix(raw[2], "IQ2_S")))
     with pytest.raises(ValueError, match="stack of 3 experts"):
         lw.linear(x, stack)
+    with pytest.raises(IndexError, match="expert 3 is outside"):
+        stack[3]
 
 
 def test_a_pickle_holds_the_files_bytes(sample):
@@ -88,6 +90,9 @@ def test_a_matrix_may_have_no_rows():
         ((np.zeros((2, 144), np.uint8), "IQ3_S"), ValueError, "144 bytes is not a whole number of IQ3_S blocks"),
         ((np.zeros((2, 0), np.uint8), "IQ3_S"), ValueError, "0 bytes"),
         ((np.zeros((2, 110), np.uint8), "IQ3_M"), ValueError, "'IQ3_M': the formats are"),
+        ((bytes(110), "IQ3_S"), TypeError, "not bytes"),
+        ((np.zeros((10**9, 0, 110), np.uint8), "IQ3_S"), ValueError, "at least one expert and one row"),
+        ((np.zeros((2, 220), np.uint8)[:, :110], "IQ3_S", "mapped"), ValueError, "makes no copy"),
         ((np.zeros((2, 110), np.uint8), 21), TypeError, "format must be a name"),
         ((np.zeros((2, 110), np.uint8), "IQ3_S", "dense"), ValueError, "unknown layout 'dense'"),
     ],
@@ -110,3 +115,14 @@ def test_mapped_reads_the_callers_own_bytes_and_keeps_them_alive(rng):
     raw[:5], expected[:5] = 0, 0
     del raw
     assert np.array_equal(lw.linear(x, w), expected)
+
+
+@pytest.mark.parametrize("layout", ["compact", "mapped"])
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16", "F8_E4M3"])
+def test_float_rows_may_have_any_length(name, layout, target, rng):
+    for cols in [*range(1, 10), *range(63, 68)]:
+        weights, x = random_weights(name, 17, cols, rng), np.eye(cols, dtype=np.float32)
+        w, expected = lw.Matrix(*weights, layout, target=target), oracle.dequantize(weights)
+        assert np.array_equal(w.dequantize(), expected)
+        assert np.array_equal(lw.linear(x, w), expected.T)
+        assert np.array_equal(lw.linear(x[-1], w), expected[:, -1])

@@ -70,6 +70,13 @@ def test_several_python_threads_may_call_at_once(rng):
     assert all(np.array_equal(y, expected[i % 40 :]) for i, y in enumerate(results))
 
 
+@linux_only
+def test_workers_have_stack_enough_whatever_the_program_chose(python):
+    code = "[lw.swiglu(np.ones((64, 2048)), w, w, threads=4) for _ in range(9)]; print(threading.stack_size())"
+    least = max(1 << 16, os.sysconf("SC_THREAD_STACK_MIN"))
+    assert python(f"import threading; threading.stack_size({least})" + SET_UP + code) == str(least)
+
+
 def test_an_idle_pool_sleeps(python):
     used = python(SET_UP + "time.sleep(0.5); t = time.process_time(); time.sleep(1); print(time.process_time() - t)")
     assert float(used) < 0.1

@@ -134,7 +134,7 @@ def _locate_tensors(header: Header, file_size: int) -> dict[str, Tensor]:
                 )
         else:
             format, size, problem = f"type {type_id}", gap, f"has type {type_id}, which lanewise does not know"
-        if prod(shape) and offset + max(size, 1) > file_size:
+        if prod(shape) and offset + (1 if problem else size) > file_size:
             raise ModelFileError(
                 f"it is truncated: the tensor {name!r} ends at byte {offset + size:,}, and the file at {file_size:,}"
             )

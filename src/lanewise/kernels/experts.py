@@ -103,7 +103,7 @@ def prepare_tiles(
     records: Pointer,
     slot_size: Value,
 ) -> None:
-    """An item is a block of activations. `kernel` is any precision's maker of records."""
+    """An item is a block of activations. `kernel` makes records, and takes what `round_to_int8` takes."""
     for tile, first, stop in _by_tile(begin, end, tiles, blocks):
         round_to_int8.call(
             kernel,

@@ -1,10 +1,15 @@
 """Checks of what users pass. Kernels trust every size and pointer, so nothing may reach them unchecked."""
 
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from lanewise.compiler.targets import PORTABLE
+from lanewise.kernels.narrow import narrow
 from lanewise.ops.matrix import Matrix
 from lanewise.ops.panels import Panels
+from lanewise.runtime import Input, Plan, Step, address
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -12,15 +17,15 @@ FLOAT32 = np.dtype(np.float32)
 def check_matrix(matrix: Matrix, name: str) -> Panels:
     if not isinstance(matrix, Matrix):
         raise TypeError(f"{name} must be a lanewise.Matrix, not {type(matrix).__name__}")
-    if matrix._panels is None:
+    if matrix._stacked:
         raise ValueError(f"{name} is a stack of {matrix.shape[0]} experts: pass one of them, as {name}[0]")
-    return matrix._panels
+    return matrix._stack[0]
 
 
 def check_stack(matrix: Matrix, name: str) -> list[Panels]:
     if not isinstance(matrix, Matrix):
         raise TypeError(f"{name} must be a lanewise.Matrix, not {type(matrix).__name__}")
-    if matrix._panels is not None:
+    if not matrix._stacked:
         raise ValueError(f"{name} must be a stack of experts, [experts, rows, cols], but it has shape {matrix.shape}")
     return matrix._stack
 
@@ -37,7 +42,16 @@ def check_input(x: ArrayLike, name: str = "x") -> NDArray[np.float32]:
     array = np.asarray(x)
     if array.dtype.kind != "f":
         raise TypeError(f"{name} must have a floating-point dtype, not {array.dtype}")
-    return np.asarray(array, FLOAT32, order="C")
+    if array.itemsize <= FLOAT32.itemsize:
+        return np.asarray(array, FLOAT32, order="C")
+    doubles, floats = np.asarray(array, np.float64, order="C"), np.empty(array.shape, FLOAT32)
+    _narrowing(array.size).run(1, address(doubles), address(floats))
+    return floats
+
+
+@lru_cache(maxsize=256)
+def _narrowing(size: int) -> Plan:
+    return Plan([Step(narrow.address(PORTABLE), 0, size, 12, (Input(0), Input(1)))], inputs=2)
 
 
 def check_rows(rows: slice, total: int) -> range:

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike, NDArray
 from lanewise.ops.arguments import FLOAT32, check_columns, check_input, check_matrix, check_out, check_rows
 from lanewise.ops.matrix import Matrix
 from lanewise.ops.panels import Panels
-from lanewise.ops.precisions import Precision, choose_precision, fixed_planes
+from lanewise.ops.precisions import check_precision, choose_precision, fixed_planes
 from lanewise.ops.projection import Projection
 from lanewise.runtime import address, thread_count
 
@@ -51,13 +51,6 @@ def swiglu(
     return _project(x, first, second, rows, out, threads, precision)
 
 
-def _choose(
-    x: NDArray[np.float32], w: Panels, up: Panels | None, precision: str | None, planes: int
-) -> list[tuple[Panels, Precision]]:
-    check_columns(x, w.cols)
-    return [(matrix, choose_precision(matrix, precision, planes)) for matrix in (w, up) if matrix]
-
-
 def _project(
     x: ArrayLike,
     w: Panels,
@@ -69,16 +62,18 @@ def _project(
 ) -> NDArray[np.float32]:
     x, threads = check_input(x), thread_count(threads)
     wanted = w.all_rows if rows is None else check_rows(rows, w.rows)
-    planes = 0
+    matrices, planes = [w] if up is None else [w, up], 0
     if precision is not None:
-        if not isinstance(precision, str):
-            raise TypeError(f"precision must be a name such as 'int8', not {type(precision).__name__}")
+        for matrix in matrices:
+            check_precision(matrix.layout.format, precision)
         if precision == "fixed":
-            _choose(x, w, up, precision, planes)
-            planes = fixed_planes(x, [w] if up is None else [w, up], threads)
+            check_columns(x, w.cols)
+            planes = fixed_planes(x, matrices, threads)
     key = x.shape, wanted, up and up.serial, precision, planes
     if (projection := w.plans.get(key)) is None:
-        projection = w.remember(key, Projection(_choose(x, w, up, precision, planes), x.shape, wanted))
+        check_columns(x, w.cols)
+        factors = [(matrix, choose_precision(matrix, precision, planes)) for matrix in matrices]
+        projection = w.remember(key, Projection(factors, x.shape, wanted))
 
     if (
         out is not None

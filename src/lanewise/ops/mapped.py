@@ -11,7 +11,7 @@ from lanewise.runtime import address
 
 
 class MappedPanels(Panels):
-    """Kernels read whole panels. So `memory` has a padded copy of the last one, if that is not whole."""
+    """Kernels get the caller's rows as `body`. They read whole panels: `aside` has a padded copy of a partial one."""
 
     @staticmethod
     def size(target: Target, layout: Layout, rows: int, blocks: int) -> int:
@@ -26,7 +26,7 @@ class MappedPanels(Panels):
         return address(self.memory)
 
     def fill(self, raw: NDArray[np.uint8], threads: int) -> None:
-        self._raw, whole = np.ascontiguousarray(raw).view(), self.rows // self.lanes
+        self._raw, whole = raw.view(), self.rows // self.lanes
         last = self._raw[whole * self.lanes :].ravel()
         self.memory[:] = 0
         self.memory[:8].view(np.int64)[0] = whole

@@ -38,7 +38,7 @@ class Matrix:
         threads: int | None = None,
     ) -> None:
         found = format if isinstance(format, Format) else find_format(format)
-        raw = _check_raw(raw, found)
+        raw = _check_raw(raw, found, layout)
         threads = thread_count(threads)
         blocks = raw.shape[-1] // found.block_bytes
         shape = choose_target(target), find_layout(found, layout), raw.shape[-2], blocks
@@ -50,14 +50,13 @@ class Matrix:
             panels.fill(rows, threads)
 
     def _adopt(self, stack: list[Panels], layout: str, stacked: bool) -> None:
-        self._stack, self._layout = stack, layout
-        self._panels = None if stacked else stack[0]
+        self._stack, self._layout, self._stacked = stack, layout, stacked
 
     @property
     def shape(self) -> tuple[int, ...]:
         """`(rows, cols)`, or `(experts, rows, cols)` for a stack."""
         first = self._stack[0]
-        return (first.rows, first.cols) if self._panels else (len(self._stack), first.rows, first.cols)
+        return (len(self._stack), first.rows, first.cols) if self._stacked else (first.rows, first.cols)
 
     @property
     def format(self) -> str:
@@ -85,10 +84,12 @@ class Matrix:
 
     def __getitem__(self, expert: int) -> Matrix:
         """One expert of a stack, sharing its memory."""
-        if self._panels:
+        if not self._stacked:
             raise TypeError("only a stack of experts can be indexed; for some rows of a matrix, pass `rows=`")
+        if not -len(self._stack) <= operator.index(expert) < len(self._stack):
+            raise IndexError(f"expert {expert} is outside a stack of {len(self._stack)}")
         matrix = object.__new__(Matrix)
-        matrix._adopt([self._stack[operator.index(expert)]], self._layout, stacked=False)
+        matrix._adopt([self._stack[expert]], self._layout, stacked=False)
         return matrix
 
     def to_bytes(self) -> NDArray[np.uint8]:
@@ -97,7 +98,7 @@ class Matrix:
         raw = np.empty((len(self._stack), first.rows, first.blocks * first.layout.format.block_bytes), np.uint8)
         for panels, rows in zip(self._stack, raw, strict=True):
             panels.empty_into(rows, thread_count(None))
-        return raw[0] if self._panels else raw
+        return raw if self._stacked else raw[0]
 
     def dequantize(self, rows: slice | ArrayLike | None = None) -> NDArray[np.float32]:
         """The weights as float32: all the rows, a slice of them, or those at some indices."""
@@ -115,15 +116,21 @@ class Matrix:
                 for i, row in enumerate(indices.ravel().tolist())
             ]
         Plan(steps).run(thread_count(None))
-        return out[0] if self._panels else out
+        return out if self._stacked else out[0]
 
 
-def _check_raw(raw: NDArray[np.uint8], format: Format) -> NDArray[np.uint8]:
+def _check_raw(raw: NDArray[np.uint8], format: Format, layout: str) -> NDArray[np.uint8]:
+    if isinstance(raw, bytes):
+        raise TypeError("raw must be a uint8 array, not bytes: use np.frombuffer(raw, np.uint8).reshape(rows, -1)")
     raw = np.asarray(raw)
     if raw.dtype != np.uint8:
         raise TypeError(f"raw must have dtype uint8, not {raw.dtype}")
-    if raw.ndim not in (2, 3) or (raw.ndim == 3 and len(raw) == 0):
+    if raw.ndim not in (2, 3):
         raise ValueError(f"raw must have shape [rows, row_bytes] or [experts, rows, row_bytes], not {raw.shape}")
+    if raw.ndim == 3 and 0 in raw.shape[:2]:
+        raise ValueError(f"a stack needs at least one expert and one row, but raw has shape {raw.shape}")
+    if layout == "mapped" and not (raw[0] if raw.ndim == 3 else raw).flags.c_contiguous:
+        raise ValueError("the mapped layout makes no copy, so the rows of raw must lie end to end")
     if raw.shape[-1] == 0 or raw.shape[-1] % format.block_bytes:
         raise ValueError(
             f"a row of {raw.shape[-1]} bytes is not a whole number of {format.name} blocks, "

@@ -1,5 +1,6 @@
 """The three precisions: what each makes of the activations, and which compiled `multiply` it takes."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -21,11 +22,11 @@ _IN_ORDER = np.arange(MAX_TOKENS, dtype=np.int64)
 
 
 @dataclass(frozen=True)
-class Int8:
+class Precision(ABC):
     """Equal precisions make the same records, so two matrices can share them."""
 
     block: int  # columns in a record
-    name: ClassVar[str] = "int8"
+    name: ClassVar[str]
     panels_together: ClassVar[int] = 2  # their results fill whole cache lines
 
     @property
@@ -59,9 +60,9 @@ class Int8:
     def multiplier(self, w: Panels, tokens: int) -> int:
         return multiply.address(w.target, w.layout, self.name, self.unrolled(w, tokens))
 
+    @abstractmethod
     def preparer(self, w: Panels) -> tuple[int, ...]:
-        """The kernel that makes the records, and any arguments that it takes after the usual ones."""
-        return (round_to_int8.address(w.target, self.block),)
+        """The kernel that makes the records, and any arguments that it takes after those of `round_to_int8`."""
 
     def prepare(self, w: Panels, x: Input, tokens: int, records: Input) -> Step:
         kernel, *extra = self.preparer(w)
@@ -71,7 +72,15 @@ class Int8:
 
 
 @dataclass(frozen=True)
-class Fixed(Int8):
+class Int8(Precision):
+    name = "int8"
+
+    def preparer(self, w: Panels) -> tuple[int, ...]:
+        return (round_to_int8.address(w.target, self.block),)
+
+
+@dataclass(frozen=True)
+class Fixed(Precision):
     planes: int
     name = "fixed"
 
@@ -84,7 +93,7 @@ class Fixed(Int8):
 
 
 @dataclass(frozen=True)
-class Float(Int8):
+class Float(Precision):
     name = "float"
     panels_together = floats.MOST_PANELS_TOGETHER
 
@@ -99,22 +108,24 @@ class Float(Int8):
         return (arrange_floats.address(w.target, self.block),)
 
 
-Precision = Int8
-
-
 def precisions_of(format: Format) -> list[str]:
     """The default is the first."""
     if not isinstance(format, BlockFormat):
         return ["float"]
-    return ["int8", "fixed", "float"] if format.name.startswith("Q4_K") else ["int8", "float"]
+    return ["int8", "fixed", "float"] if format.name == "Q4_K" else ["int8", "float"]
+
+
+def check_precision(format: Format, name: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"precision must be a name such as 'int8', not {type(name).__name__}")
+    if name not in PRECISIONS:
+        raise ValueError(f"unknown precision {name!r}: the precisions are {', '.join(PRECISIONS)}")
+    if name not in precisions_of(format):
+        raise ValueError(f"{format.name} has no {name} precision, only {' and '.join(precisions_of(format))}")
 
 
 def choose_precision(w: Panels, name: str | None = None, planes: int = 0) -> Precision:
     format = w.layout.format
-    if name is not None and name not in PRECISIONS:
-        raise ValueError(f"unknown precision {name!r}: the precisions are {', '.join(PRECISIONS)}")
-    if name is not None and name not in precisions_of(format):
-        raise ValueError(f"{format.name} has no {name} precision, only {' and '.join(precisions_of(format))}")
     if name == "float" or not isinstance(format, BlockFormat):
         return Float(span_length(format))
     return Fixed(fixed.BLOCK, planes) if name == "fixed" else Int8(format.activation_block)

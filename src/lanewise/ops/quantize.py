@@ -34,6 +34,6 @@ def quantize(
     if failed[0]:
         worst = np.unravel_index(np.argmax(np.abs(floats)), floats.shape)  # argmax counts a NaN as the largest
         raise ValueError(
-            f"array{[*map(int, worst)]} is {floats[worst]:.3g}, which {format}'s float16 scales cannot reach"
+            f"array{[*map(int, worst)]} is {np.asarray(array)[worst]:.3g}, which {format}'s float16 scales cannot reach"
         )
     return Matrix(raw, format, layout, target=target, threads=threads)

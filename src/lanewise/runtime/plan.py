@@ -74,12 +74,13 @@ class Plan:
             work += (step.end - step.begin) * step.work
             grain = _WORK_FOR_A_THREAD // (step.work * step.together + 1) + 1
             words += step.kernel, step.begin, step.end, step.together, grain, len(step.arguments)
-            for argument in step.arguments:
+            for argument in step.arguments:  # as an index into the `rest` of `run_plan`, and an offset
                 words += (argument.number + 2, argument.offset) if isinstance(argument, Input) else (0, argument)
         self._words = np.array(words, np.int64)
         start = address(self._words)
         self._parts = [(start + 8 * a, 8 * (b - a)) for a, b in pairwise([*stops, len(words)])]
-        self._pack, self._run, self._workspace = Struct(f"5q8x{1 + inputs}q").pack, _runner(), workspace
+        self._pack = Struct(f"5q 8x q {inputs}q").pack  # the arguments of `run_plan`, then its `rest`
+        self._run, self._workspace = _runner(), workspace
 
     def run(self, threads: int, *inputs: int) -> None:
         global _last_finish

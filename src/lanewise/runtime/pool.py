@@ -13,6 +13,7 @@ from lanewise.runtime import scheduler
 from lanewise.runtime.arrays import address, aligned_bytes
 from lanewise.runtime.threads import MAX_THREADS
 
+_STACK_SIZE = 1 << 20  # kernels keep up to about 200 KiB there
 _allocate_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire_lock = ctypes.PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
 _release_lock = ctypes.PYFUNCTYPE(None, c_void_p)(("PyThread_release_lock", ctypes.pythonapi))
@@ -48,9 +49,15 @@ class Pool:
             return False
         _acquire_lock(lock, 1)  # a sleeper waits to take it a second time
         self._memory[seat : seat + scheduler.SEAT_SIZE] = 0
-        for offset, value in (scheduler.POOL, self.address), (scheduler.INDEX, index), (scheduler.LOCK, lock):
+        for offset, value in (scheduler.POOL_ADDRESS, self.address), (scheduler.INDEX, index), (scheduler.LOCK, lock):
             self._set(seat + offset, value)
-        return index == 0 or _start_thread(scheduler.serve.address(PORTABLE), self.address + seat) != -1
+        if index == 0:
+            return True
+        serve, programs_own = scheduler.serve.address(PORTABLE), threading.stack_size(_STACK_SIZE)
+        try:
+            return bool(_start_thread(serve, self.address + seat) != -1)
+        finally:
+            threading.stack_size(programs_own)
 
     def _set(self, offset: int, value: int | None) -> None:
         c_void_p.from_address(self.address + offset).value = value

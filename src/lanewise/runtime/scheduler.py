@@ -29,8 +29,19 @@ from lanewise.compiler.system import fence, ieee_float_mode, pause
 
 # Byte offsets in a step, in the pool, and in a thread's seat. The caller has seat 0.
 KERNEL, BEGIN, END, TOGETHER, GRAIN, ARGUMENTS = range(0, 48, 8)
+RECORDED_COUNT, RECORDED_PAIRS = ARGUMENTS, ARGUMENTS + 8  # in place of the arguments, in a step as a plan has it
 UNFINISHED, BUSY, ACQUIRE, RELEASE, SEATS = 0, 128, 256, 264, 384
-POOL, INDEX, LOCK, ASLEEP, TICKET, STEP, RANGE_END, LEAST_BAND, SEAT_SIZE = 0, 8, 16, 24, 128, 136, 144, 152, 256
+POOL_ADDRESS, INDEX, LOCK, ASLEEP, TICKET, STEP, RANGE_END, LEAST_BAND, SEAT_SIZE = (
+    0,
+    8,
+    16,
+    24,
+    128,
+    136,
+    144,
+    152,
+    256,
+)
 
 MAX_ARGUMENTS = 28
 _THREADS_SHIFT = 48
@@ -105,18 +116,21 @@ def _fill_in(recorded: Pointer, inputs: Pointer, step: Pointer) -> Value:
     Returns the recorded step's size.
     """
     step.store(recorded.load(I64[ARGUMENTS // 8]))
-    count = (recorded + ARGUMENTS).load(I64)
+    count = (recorded + RECORDED_COUNT).load(I64)
     for index in loop(count):
-        number, offset = ((recorded + (ARGUMENTS + 8 + 8 * i) + 16 * index).load(I64) for i in range(2))
+        number, offset = ((recorded + (RECORDED_PAIRS + 8 * i) + 16 * index).load(I64) for i in range(2))
         (step + ARGUMENTS + 8 * index).store((inputs + 8 * number).load(I64) + offset)
-    return ARGUMENTS + 8 + 16 * count
+    return RECORDED_PAIRS + 16 * count
 
 
 @Kernel
 def run_plan(
     target: Target, *, pool: Pointer, threads: Value, eager: Value, steps: Pointer, size: Value, rest: Pointer
 ) -> None:
-    """Runs the `size` bytes of `steps`. `rest` is a zero, then the inputs. With `eager`, any step wakes the workers."""
+    """Runs the `size` bytes of `steps`. With `eager`, even a short step wakes the workers.
+
+    `rest` has what a recorded argument can be added to: a zero, the workspace, and then the inputs.
+    """
     position, step = Variable(constant(I64, 0)), scratch(ARGUMENTS + 8 * MAX_ARGUMENTS)
     with ieee_float_mode(target), forever() as break_if:
         break_if(position.value >= size)

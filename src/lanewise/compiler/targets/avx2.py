@@ -67,7 +67,9 @@ class Avx2(Target):
         return self.accumulate(partial, magnitudes, intrinsic("x86.avx2.psign.b", self.vector(I8), signed, weights))
 
     def widen_halves(self, halves: Value) -> Value:
-        return halves.view(F16).to(F32)
+        # Without the fence, LLVM 22 can move a later shuffle ahead of the conversion, and mix up the upper lanes.
+        widened = halves.view(F16).to(F32)
+        return intrinsic(f"arithmetic.fence.{widened.type.suffix}", widened.type, widened)
 
     def gather(self, table: Pointer, indices: Value) -> Value:
         lanes = self.vector(U32)

@@ -12,6 +12,7 @@ from lanewise.gates.catalogue import kernels, routes
 from lanewise.gates.verify.instructions import instructions
 from lanewise.gates.verify.report import Report
 from lanewise.kernels.multiply import multiply
+from lanewise.kernels.narrow import narrow
 from lanewise.kernels.panels.layout import find_layout
 from lanewise.runtime.scheduler import run_plan, serve
 
@@ -43,8 +44,8 @@ def check(format: Format, targets: Sequence[Target]) -> Report:
 
 
 def check_runtime() -> Report:
-    report = Report("disassembly", "the thread pool")
-    for kernel in (run_plan, serve):
+    report = Report("disassembly", "what every target shares")
+    for kernel in (run_plan, serve, narrow):
         _inspect(report, kernel, PORTABLE, ())
     return report
 

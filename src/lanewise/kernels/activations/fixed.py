@@ -46,20 +46,20 @@ def planes_for(peak: float) -> int:
 def survey(target: Target, *, begin: Value, end: Value, x: Pointer, cols: Value, out: Pointer) -> None:
     """An item is a token. Writes two float64 for it: its largest magnitude, and the sum of its magnitudes.
 
-    Blocks that are not finite count as zeros. The sum is within a part in a million.
+    A token that is not finite counts as zeros. The sum is within a part in a million.
     """
     for token in loop(begin, end):
         peak, total = Variable(constant(I32, 0)), Variable(constant(F64[target.lanes], 0))
         for block in loop(cols // BLOCK):
             vectors = load_block(target, x + (token * cols + block * BLOCK) * 4, BLOCK)
-            bits = peak_bits(vectors)
             sizes = [(vector.view(I32) & 0x7FFFFFFF).view(F32) for vector in vectors]
             while len(sizes) > 1:  # an overflow here is harmless: such input is refused
                 sizes = [first + second for first, second in zip(sizes[::2], sizes[1::2], strict=True)]
-            peak.value = maximum(peak.value, select(bits < INFINITY, bits, 0))
-            total.value += select(bits < INFINITY, sizes[0], 0).to(F64)
-        (out + token * 16).store(peak.value.view(F32).to(F64))
-        (out + token * 16 + 8).store(sum((total.value[lane] for lane in range(1, target.lanes)), total.value[0]))
+            peak.value = maximum(peak.value, peak_bits(vectors))
+            total.value += sizes[0].to(F64)
+        found = peak.value.view(F32).to(F64), sum((total.value[i] for i in range(1, target.lanes)), total.value[0])
+        for index, number in enumerate(found):
+            (out + token * 16 + 8 * index).store(select(peak.value < INFINITY, number, 0))
 
 
 @Kernel
