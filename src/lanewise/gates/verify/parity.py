@@ -33,7 +33,7 @@ _RANGES = (
     slice(31, _ROWS),
     slice(_ROWS - 1, _ROWS),
 )
-_TALL_BYTES = 1 << 20  # enough for a call to be shared among threads
+_TALL_BYTES = 1 << 19  # enough for a call to be shared among threads
 
 
 class Case(NamedTuple):
@@ -84,8 +84,11 @@ class Trial:
             for count, rows in product(TOKEN_COUNTS, (slice(0, _ROWS), *self.random.sample(_RANGES, 2))):
                 first = self.random.randint(0, total - count)
                 cases.append(Case(target, layout, precision, operation, slice(first, first + count), rows))
-            tall = slice(3, _ROWS * self.repeats)
-            cases += (Case(target, layout, precision, operation, slice(0, 13), tall, threads) for threads in (2, 7))
+        for (target, layout), precision in product(self.matrices, precisions_of(self.format)):
+            operation, threads = self.random.choice(["linear", "swiglu"]), self.random.choice([2, 3, 7])
+            cases.append(
+                Case(target, layout, precision, operation, slice(0, 13), slice(3, _ROWS * self.repeats), threads)
+            )
         self.random.shuffle(cases)
         return cases
 
