@@ -55,6 +55,8 @@ class Summer:
         self.encoding = choose_encoding(self.target, self.format)
         self.zero = constant(self.target.vector(I32), 0)
         self.batch = min(self.target.interleaved_tokens, max(2, self.encoding.run.vectors))
+        if layout.has_indices and count == 8:
+            self.batch = min(self.batch, 3)  # two batches of 4 spill what the lookups keep in registers
         if isinstance(count, Value) and self.encoding.run.vectors < self.target.long_run:
             self.batch = 1  # the loop's turns overlap by themselves
         self.totals = Array(self.zero.type, MAX_TOKENS if isinstance(count, Value) else count)
