@@ -31,7 +31,7 @@ def read_memory(
 
 
 def read_bandwidth(target: Target, size: int, rounds: int) -> float:
-    """Bytes a second that one thread reads from a buffer of this size, with the better of one stream and two."""
+    """Bytes a second that one thread reads from a buffer of this size, with the best number of streams."""
     data, out = aligned_bytes(size), aligned_bytes(target.width)
     data.fill(1)  # untouched pages would all be the one page of zeros
 
@@ -41,7 +41,7 @@ def read_bandwidth(target: Target, size: int, rounds: int) -> float:
             Plan([Step(kernel, 0, size // streams // _RUN, _RUN, (address(data), size, address(out)))]).run, 1
         )
 
-    return size / min(best_time(reader(streams)) for _ in range(rounds) for streams in (1, 2))
+    return size / min(best_time(reader(streams)) for _ in range(rounds) for streams in (1, 2, 4, 8))
 
 
 @Kernel

@@ -27,7 +27,9 @@ def packed_columns(
     def read(start: Value, length: Value) -> ColumnLoop:
         for batch in in_batches(length, run):
             sources = [body + (start + batch[0]) * size for body in bodies]
-            for source, line in product(sources, range(0, run * size if len(batch) == run else 0, CACHE_LINE)):
+            # With more than four streams, the CPU's own prefetcher does better left alone.
+            wanted = run * size if len(batch) == run and len(panels) <= 4 else 0
+            for source, line in product(sources, range(0, wanted, CACHE_LINE)):
                 (source + (_PREFETCH_DISTANCE + line)).prefetch()
             for i, column in enumerate(batch):
                 yield column, lambda panel: load_floats(target, layout.format.name, sources[panel] + i * size)
