@@ -60,7 +60,7 @@ def each(count: Index) -> Iterable[Index]:
     return loop(count) if isinstance(count, Value) else range(count)
 
 
-def _new_block() -> None:
+def new_block() -> None:
     """Emits no instruction, but ends LLVM's basic block: its compile time grows faster than a block's length."""
     following = current().name()
     current().statement(f'callbr void asm sideeffect "", ""() to label %{following} []\n{following}:')
@@ -73,7 +73,7 @@ def in_batches(count: Index, size: int) -> Iterator[Sequence[Index]]:
         for i in range(batches):
             yield range(count * i // batches, count * (i + 1) // batches)
             if batches > 1:
-                _new_block()
+                new_block()
         return
     done = Variable(coerce(I64, 0))
     while size:  # what whole batches leave over goes in batches of half the size

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.compiler import U8, U32, Array, Index, Pointer, Target, Value, loop
+from lanewise.compiler import U8, U32, Array, Index, Pointer, Target, Value, loop, new_block
 from lanewise.formats import Bits
 from lanewise.kernels.panels.codebooks import choose_lookup
 from lanewise.kernels.panels.floats import UNSIGNED
@@ -98,6 +98,8 @@ def regroup(target: Target, layout: BlockLayout, rows: Sequence[Pointer], block:
     words = move_bits(lambda word: load(word // 4)[word % 4], wanted)
     for index in range(layout.vectors):
         (block + index * target.width).store(next(words))
+        if layout.has_indices and not layout.mapped:  # signs move a bit at a time, which is a lot of code
+            new_block()
     for place, bits in _aside_places(target, layout, aside):
         place.store(next(words).to(UNSIGNED[bits]))
     _renumber(target, layout, block, to_file=False)
