@@ -57,7 +57,7 @@ def modelled(name, result, *operands):
     ("name", "format"),
     [
         *(("avx512", format) for format in ("IQ3_S", "IQ3_XXS", "IQ2_S", "Q4_K", "Q6_K", "Q8_0")),
-        *(("avx512bw", format) for format in ("IQ2_XS", "IQ4_XS")),
+        *(("avx512bw", format) for format in ("IQ2_XS", "IQ4_NL", "IQ4_XS")),
         ("avxvnni", "MXFP4"),
     ],
 )
