@@ -19,7 +19,9 @@ MOST_PANELS_TOGETHER = 8
 
 def unrolled_tokens(target: Target, layout: Layout) -> int:
     """Up to here, a weight is used straight from its register. A block format's scales leave room for fewer sums."""
-    return 0 if not target.has_fma else 6 if isinstance(layout, FloatLayout) else 2
+    if not target.has_fma or (layout.mapped and not isinstance(layout, FloatLayout)):
+        return 0  # emulating FMA, or regrouping, hides the gain and is long to compile
+    return 6 if isinstance(layout, FloatLayout) else 2
 
 
 def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: Call) -> None:

@@ -33,7 +33,7 @@ Weights = Callable[[Value, Value], Value]  # a vector of them: adds its products
 
 def unrolled_tokens(target: Target, layout: Layout) -> int:
     """Regrouping is long to compile, and hides most of what unrolling would gain."""
-    return min(2, target.unrolled_tokens) if layout.mapped else target.unrolled_tokens
+    return 1 if layout.mapped else target.unrolled_tokens
 
 
 class Sums(NamedTuple):
