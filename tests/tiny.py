@@ -1,0 +1,276 @@
+"""Tiny random models built by transformers: the reference for whole models, as folders and as GGUF files."""
+
+import copy
+import functools
+import json
+import zlib
+from pathlib import Path
+
+import gguf
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# Each word is merged from the left. "Ġ" is a space, "Ċ" a newline and "Ã©" the two bytes of "é".
+WORDS = "Ġthe Ġand Ġof Ġto Ġis Ġworld Hello user assistant system ing ĠĠ ĊĊ Ã© 12"
+MERGES = list(dict.fromkeys((word[:i], word[i]) for word in WORDS.split() for i in range(1, len(word))))
+TOKENS = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES), *CONTROLS]
+BOS, EOS = TOKENS.index("<|endoftext|>"), TOKENS.index("<|im_end|>")
+
+
+def rope(kind="default", base=5000.0, **settings):
+    return {"rope_type": kind, "rope_theta": base, **settings}
+
+
+COMMON = {
+    "vocab_size": len(TOKENS),
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 0.02,  # a realistic one could be ignored unnoticed
+    "rope_parameters": rope(),
+    "tie_word_embeddings": False,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "head_dim": 32}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.18, "residual_multiplier": 0.6, "logits_scaling": 2.5}
+GEMMA = {
+    "hidden_size": 96,
+    "intermediate_size": 128,
+    "head_dim": 32,
+    "sliding_window": 20,
+    "tie_word_embeddings": True,
+    "rope_parameters": {"full_attention": rope("linear", 50000.0, factor=8.0), "sliding_attention": rope(base=500.0)},
+}
+
+
+def recipe(model_type, **settings):
+    return {"model_type": model_type, **COMMON, **settings}
+
+
+VARIANTS = {
+    "llama": recipe("llama", hidden_size=128, intermediate_size=96, num_hidden_layers=3),
+    "llama_tied": recipe("llama", hidden_size=96, tie_word_embeddings=True, attention_bias=True),  # heads of 24
+    "llama3_rope": recipe(
+        "llama",
+        head_dim=32,
+        rope_parameters=rope(
+            "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
+        ),
+    ),
+    "linear_rope": recipe("llama", num_key_value_heads=4, rope_parameters=rope("linear", factor=4.0)),
+    "mistral": recipe("mistral", sliding_window=20),
+    "mixtral": recipe("mixtral", **EXPERTS),
+    "qwen2": recipe("qwen2", rope_parameters=rope("yarn", factor=4.0, original_max_position_embeddings=128)),
+    "qwen2_window": recipe(
+        "qwen2", num_hidden_layers=3, use_sliding_window=True, sliding_window=20, max_window_layers=1
+    ),
+    "qwen3": recipe("qwen3", head_dim=32, num_key_value_heads=1),
+    "qwen3moe": recipe("qwen3_moe", **QWEN_EXPERTS, norm_topk_prob=True),
+    "qwen3moe_mixed": recipe(
+        "qwen3_moe", **QWEN_EXPERTS, norm_topk_prob=False, num_hidden_layers=3, mlp_only_layers=[1]
+    ),
+    "granite": recipe("granite", **GRANITE, tie_word_embeddings=True),
+    "granitemoe": recipe("granitemoe", **GRANITE, **EXPERTS),
+    # A GGUF file implies that every sixth layer is a full one.
+    "gemma3": recipe(
+        "gemma3_text", **GEMMA, num_hidden_layers=6, query_pre_attn_scalar=32, final_logit_softcapping=4.0
+    ),
+    "gemma3_scalar": recipe(
+        "gemma3_text",
+        **GEMMA,
+        num_hidden_layers=3,
+        query_pre_attn_scalar=56,
+        layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+    ),
+    "wide": recipe("llama", hidden_size=256, intermediate_size=512),
+}
+# The converter drops the windows of Mistral and Qwen2, norm_topk_prob, and Gemma's query scale and layer types.
+# It refuses a dense layer among mixtures.
+IN_GGUF = [name for name in VARIANTS if name not in ("mistral", "qwen2_window", "qwen3moe_mixed", "gemma3_scalar")]
+
+ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+LLAMA_LIKE = ("llama", "granite", "granitemoe")
+KEYS = {
+    "num_hidden_layers": "block_count",
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
+NAMES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "q_proj": "attn_q",
+    "k_proj": "attn_k",
+    "v_proj": "attn_v",
+    "o_proj": "attn_output",
+    "q_norm": "attn_q_norm",
+    "k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "gate_proj": "ffn_gate",
+    "up_proj": "ffn_up",
+    "down_proj": "ffn_down",
+    "gate": "ffn_gate_inp",
+    "router": "ffn_gate_inp",
+}
+GEMMA_NAMES = NAMES | {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+
+
+@functools.cache
+def reference(name):
+    """The float32 model. It is shared, so copy it before changing it."""
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(VARIANTS[name]))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    for key, parameter in model.requires_grad_(False).named_parameters():
+        # Seeded by name, so that weights depend on neither torch's generator nor the order of the modules.
+        noise = np.random.default_rng(zlib.crc32(f"{name} {key}".encode())).standard_normal(parameter.shape)
+        if key.endswith("norm.weight"):
+            values = 0.25 * noise + (0 if config.model_type == "gemma3_text" else 1)  # Gemma adds the 1 itself
+        elif key.endswith("bias"):
+            values = 0.3 * noise
+        else:
+            # Scores with a spread of about 2 make attention selective, but not so sharp that rounding shows.
+            gain = 1.3 if key.endswith(("q_proj.weight", "k_proj.weight")) else 2 if "embed_tokens" in key else 1
+            values = gain * noise / np.sqrt(parameter.shape[-1])
+        parameter.copy_(torch.from_numpy(values))
+    return model.eval()
+
+
+def save_folder(name, folder, dtype=torch.float32, **save_options):
+    """Saves the model and its tokenizer as the hub would hold them."""
+    folder = Path(folder)
+    copy.deepcopy(reference(name)).to(dtype).save_pretrained(folder, **save_options)
+    vocabulary = {token: i for i, token in enumerate(TOKENS) if token not in CONTROLS}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, MERGES))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(CONTROLS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": TOKENS[BOS],
+        "eos_token": TOKENS[EOS],
+        "add_bos_token": False,
+        "chat_template": TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+    return folder
+
+
+def gguf_parts(name):
+    """The architecture, metadata and tensors that llama.cpp's converter writes, less its `general.*` keys."""
+    model = reference(name)
+    config = model.config.to_dict()
+    architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    metadata = {f"{architecture}.{key}": value for key, value in _settings(architecture, config).items()} | {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": list(TOKENS),
+        "tokenizer.ggml.token_type": [int(gguf.TokenType["CONTROL" if t in CONTROLS else "NORMAL"]) for t in TOKENS],
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in MERGES],
+        "tokenizer.ggml.bos_token_id": BOS,
+        "tokenizer.ggml.eos_token_id": EOS,
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.chat_template": TEMPLATE,
+    }
+    return architecture, metadata, {key: values.copy() for key, values in _tensors(architecture, model)}
+
+
+def _settings(architecture, config):
+    settings = {key: config.get(source) for source, key in KEYS.items()}
+    settings["attention.key_length"] = settings["attention.value_length"] = config.get("head_dim")
+    if architecture in LLAMA_LIKE:
+        settings["vocab_size"] = config["vocab_size"]
+        head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+        settings["rope.dimension_count"] = head_size
+    rotation = config["rope_parameters"]
+    if architecture == "gemma3":
+        settings["attention.sliding_window"] = config["sliding_window"]
+        settings["rope.freq_base_swa"] = rotation["sliding_attention"]["rope_theta"]
+        rotation = rotation["full_attention"]
+    settings["rope.freq_base"] = rotation["rope_theta"]
+    if rotation["rope_type"] in ("linear", "yarn"):
+        settings["rope.scaling.type"] = rotation["rope_type"]
+        settings["rope.scaling.factor"] = rotation["factor"]
+        settings["rope.scaling.original_context_length"] = rotation.get("original_max_position_embeddings")
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _tensors(architecture, model):
+    config = model.config
+    if config.rope_parameters.get("rope_type") == "llama3":
+        # Stored as what each unscaled frequency is divided by.
+        scaled = model.model.rotary_emb.inv_freq.numpy()
+        unscaled = config.rope_parameters["rope_theta"] ** -(np.arange(len(scaled)) / len(scaled))
+        yield "rope_freqs.weight", (unscaled / scaled).astype(np.float32)
+    for key, parameter in model.named_parameters():  # which lists a tied matrix once
+        values, path = parameter.numpy(), key.split(".")
+        block = f"blk.{path[2]}." if path[1] == "layers" else ""
+        module, kind = path[-2:]
+        if module == "experts":
+            roles = kind.removesuffix("_proj").split("_")  # gate and up share a tensor
+            for role, part in zip(roles, np.split(values, len(roles), axis=1), strict=True):
+                yield f"{block}ffn_{role}_exps.weight", part
+            continue
+        if architecture in LLAMA_LIKE and module in ("q_proj", "k_proj"):
+            # These rotate neighbours in a GGUF file, where transformers pairs the halves of a head.
+            heads = config.num_attention_heads if module == "q_proj" else config.num_key_value_heads
+            values = values[np.arange(len(values)).reshape(heads, 2, -1).transpose(0, 2, 1).ravel()]
+        if architecture == "gemma3" and module.endswith("norm"):
+            values = values + 1
+        yield f"{block}{(GEMMA_NAMES if architecture == 'gemma3' else NAMES)[module]}.{kind}", values
+
+
+def write_gguf(path, architecture, metadata, tensors, formats=None, **writer_options):
+    """Writes the parts, and returns the path of the file or of its first shard.
+
+    A tensor is a float32 array, or a pair of raw bytes (the last axis holding a row) and a format's name.
+    `formats` takes a matrix's name to a format, or to None for float32. Vectors always stay float32.
+    """
+    writer = gguf.GGUFWriter(path, architecture, **writer_options)
+    for key, value in metadata.items():
+        # llama.cpp insists on unsigned counts, and the package would write them signed.
+        unsigned = type(value) is int and value >= 0
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        if isinstance(tensor, tuple):
+            writer.add_tensor(name, tensor[0], raw_dtype=gguf.GGMLQuantizationType[tensor[1]])
+        elif formats and tensor.ndim > 1 and (format_name := formats(name)):
+            kind = gguf.GGMLQuantizationType[format_name]
+            writer.add_tensor(name, gguf.quantize(tensor, kind), raw_dtype=kind)
+        else:
+            writer.add_tensor(name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(Path(path))[0]
