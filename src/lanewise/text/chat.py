@@ -1,0 +1,81 @@
+"""Chat templates, in the dialect of Jinja that transformers renders."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+
+from lanewise.files.errors import ModelFileError
+from lanewise.text.quoting import MARKS
+from lanewise.text.sandbox import Sandbox, render_within_limits
+
+
+def check_messages(messages: object) -> None:
+    if isinstance(messages, str | bytes) or not isinstance(messages, Sequence):
+        raise TypeError(f"messages must be a list of dicts with a role and content, not {type(messages).__name__}")
+    if not messages:
+        raise ValueError("there must be at least one message")
+    for position, message in enumerate(messages):
+        if not isinstance(message, Mapping):
+            raise TypeError(f"messages[{position}] must be a dict, not {type(message).__name__}")
+        if not isinstance(message.get("role"), str):
+            raise ValueError(f"messages[{position}] needs a 'role', such as 'user'")
+        content = message.get("content")
+        if content is None and not message.get("tool_calls"):
+            raise ValueError(f"messages[{position}] needs 'content'")
+        if not isinstance(content, str | list | tuple | Mapping | None):
+            raise TypeError(f"the content of messages[{position}] must be text, not {type(content).__name__}")
+
+
+def render(source: str, variables: Mapping[str, Any]) -> str:
+    template = _compile(source)
+    try:
+        return render_within_limits(template, variables)
+    except ModelFileError:
+        raise
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise ValueError(f"the chat template does not accept these messages: {error!s:.500}") from None
+
+
+@lru_cache(maxsize=8)
+def _compile(source: str) -> Template:
+    sandbox = Sandbox(
+        filters={"tojson": _tojson}, trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+    )
+    sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    try:
+        return sandbox.load(source)
+    except (TemplateError, SyntaxError, RecursionError, ValueError) as error:
+        raise ModelFileError(f"the chat template cannot be compiled: {error!s:.200}") from None
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    for mark in MARKS:  # which must reach the tokenizer as they are
+        text = text.replace(json.dumps(mark).strip('"'), mark)
+    return text
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)

@@ -1,0 +1,115 @@
+"""`tokenizer_from_folder`: the tokenizer of a Hugging Face model folder."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lanewise.files.errors import ModelFileError
+from lanewise.text.tokenizer import Tokenizer
+from lanewise.text.vocabulary import Vocabulary, end_tokens
+
+if TYPE_CHECKING:
+    import tokenizers
+
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+
+
+def tokenizer_from_folder(path: Path) -> Tokenizer:
+    """Only tokenizer.json must be there. A malformed file raises `ModelFileError`."""
+    backend, byte_level = _backend(path / "tokenizer.json")
+    size = backend.get_vocab_size()
+    config = _settings(path / "tokenizer_config.json")
+    named = _named_tokens(_settings(path / "special_tokens_map.json")) | _named_tokens(config)
+    roles = {name: token for name, text in named.items() if (token := backend.token_to_id(text)) is not None}
+
+    added = backend.get_added_tokens_decoder()
+    controls = {token for token, entry in added.items() if entry.special}
+    ends = end_tokens(backend.token_to_id, controls)
+    controls |= ends
+    _match_before_normalising(backend, controls)
+    if "eos_token" in roles:
+        ends.add(roles["eos_token"])
+    for name in ("generation_config.json", "config.json"):
+        ends.update(_declared_ends(path / name, size))
+
+    bos = roles.get("bos_token")
+    return Tokenizer(
+        backend,
+        Vocabulary(size, backend.id_to_token, byte_level, controls | set(added), controls),
+        bos=bos,
+        adds_bos=config.get("add_bos_token") is True or backend.encode("").ids[:1] == [bos],
+        stops=ends,
+        templates=_templates(path, config),
+        named_tokens=named,
+    )
+
+
+def _backend(file: Path) -> tuple["tokenizers.Tokenizer", bool]:
+    from tokenizers import Tokenizer, decoders, models
+
+    try:
+        backend = Tokenizer.from_file(str(file))
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelFileError(f"cannot read {file}: {error!s:.200}") from None
+    byte_level = isinstance(backend.decoder, decoders.ByteLevel)
+    if not isinstance(backend.model, models.BPE) or not (byte_level or backend.model.byte_fallback):
+        raise ModelFileError(
+            f"{file} holds a {type(backend.model).__name__} model, "
+            "and lanewise knows only BPE that is byte-level or falls back on bytes"
+        )
+    backend.no_truncation()
+    backend.no_padding()
+    return backend, byte_level
+
+
+def _match_before_normalising(backend: "tokenizers.Tokenizer", controls: set[int]) -> None:
+    """Quoting depends on it."""
+    from tokenizers import AddedToken
+
+    added = backend.get_added_tokens_decoder()
+    entries = [added.get(token) or AddedToken(backend.id_to_token(token)) for token in controls]
+    backend.add_special_tokens(
+        [AddedToken(old.content, lstrip=old.lstrip, rstrip=old.rstrip, normalized=False) for old in entries]
+    )
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ModelFileError(f"cannot read {file}: {error}") from None
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(_text(file)) if file.exists() else {}
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ModelFileError(f"cannot read {file}: {error}") from None
+    if not isinstance(settings, dict):
+        raise ModelFileError(f"{file} must hold a JSON object")
+    return settings
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
+    return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
+
+
+def _declared_ends(file: Path, size: int) -> list[int]:
+    declared = _settings(file).get("eos_token_id")
+    ends = [] if declared is None else declared if isinstance(declared, list) else [declared]
+    if not all(type(token) is int and 0 <= token < size for token in ends):
+        raise ModelFileError(f"the eos_token_id of {file} is {declared!r:.40}, and there are {size:,} tokens")
+    return ends
+
+
+def _templates(path: Path, config: dict[str, Any]) -> dict[str, str]:
+    listed = config.get("chat_template") or []
+    templates = {}
+    for entry in listed if isinstance(listed, list) else [{"name": "default", "template": listed}]:
+        match entry:
+            case {"name": str(name), "template": str(source)}:
+                templates[name] = source
+            case _:
+                raise ModelFileError(f"the chat_template of {path / 'tokenizer_config.json'} is {listed!r:.40}")
+    return templates | {name: _text(path / file) for name, file in _TEMPLATE_FILES.items() if (path / file).exists()}

@@ -1,0 +1,152 @@
+"""`tokenizer_from_gguf`: the tokenizer that a GGUF file's metadata describes."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.files.errors import ModelFileError
+from lanewise.text.pretokenizers import PRETOKENIZERS, Pretokenizer
+from lanewise.text.sentencepiece import merges_by_score
+from lanewise.text.tokenizer import Tokenizer
+from lanewise.text.vocabulary import SPACE, Vocabulary, end_tokens
+
+if TYPE_CHECKING:
+    import tokenizers
+
+_T = TypeVar("_T")
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_TEMPLATE_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_TEMPLATE_KEYS = {"default": "chat_template", "tool_use": "chat_template.tool_use"}
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file does not say
+_RAW_BYTE = re.compile("[\ud800-\udfff]")
+
+
+class _Fields:
+    """The `tokenizer.*` metadata, checked as it is read."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._metadata = metadata
+
+    def value(self, name: str, kind: type[_T], default: _T | None = None) -> _T:
+        value = self._metadata.get(f"tokenizer.{name}", default)
+        if value is None:
+            raise ModelFileError(f"the file has no tokenizer.{name}")
+        if type(value) is not kind:
+            raise ModelFileError(f"tokenizer.{name} must be of type {kind.__name__}, and is {value!r:.40}")
+        return value
+
+    def array(self, name: str, *kinds: type, like: list[Any] | None = None) -> list[Any]:
+        """`like` gives both the default and the length."""
+        values = self.value(name, list, like)
+        if not set(map(type, values)) <= set(kinds):
+            raise ModelFileError(f"tokenizer.{name} must be a list of {kinds[0].__name__}")
+        if like is not None and len(values) != len(like):
+            raise ModelFileError(f"tokenizer.{name} has {len(values):,} entries for {len(like):,} tokens")
+        return values
+
+    def roles(self, size: int, defaults: Mapping[str, int]) -> dict[str, int]:
+        roles = {role: token for role, token in defaults.items() if token < size}
+        for role in (*_END_ROLES, *_TEMPLATE_ROLES.values()):
+            name = f"ggml.{role}_token_id"
+            if f"tokenizer.{name}" in self._metadata:
+                roles[role] = token = self.value(name, int)
+                if not 0 <= token < size:
+                    raise ModelFileError(f"tokenizer.{name} is {token}, and there are {size:,} tokens")
+        return roles
+
+
+def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
+    """Metadata that is malformed, or of an unknown kind of tokenizer, raises `ModelFileError`."""
+    from tokenizers import AddedToken
+
+    fields = _Fields(metadata)
+    model = fields.value("ggml.model", str)
+    if model not in ("gpt2", "llama"):
+        raise ModelFileError(f"the tokenizer model is {model!r:.40}, and lanewise knows 'gpt2' and 'llama'")
+    tokens = fields.array("ggml.tokens", str)
+    if not any(tokens):
+        raise ModelFileError("tokenizer.ggml.tokens is empty")
+    types = np.array(fields.array("ggml.token_type", int, like=[_NORMAL] * len(tokens)))
+    roles = fields.roles(len(tokens), _SENTENCEPIECE_IDS if model == "llama" else {})
+
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    for token in _not_unicode(tokens):  # no text can spell these, though the model may generate them
+        ids.pop(token, None)
+    ends = end_tokens(ids.get, _having(types, _CONTROL))
+    types[list(ends)] = _CONTROL
+    controls, unused = _having(types, _CONTROL, _UNKNOWN), _having(types, _UNUSED)
+    added = controls | _having(types, _USER_DEFINED)
+
+    if model == "llama":
+        backend, adds_bos = _sentencepiece(fields, tokens, ids, types, roles.get("unknown")), True
+    else:
+        pretokenizer = _pretokenizer(fields)
+        backend, adds_bos = _byte_level(fields, ids, pretokenizer), pretokenizer.adds_bos
+    backend.add_tokens([AddedToken(tokens[token], normalized=False) for token in added if tokens[token] in ids])
+
+    return Tokenizer(
+        backend,
+        Vocabulary(len(tokens), lambda id: None if id in unused else tokens[id], model == "gpt2", added, controls),
+        bos=roles.get("bos"),
+        adds_bos=fields.value("ggml.add_bos_token", bool, adds_bos),
+        stops=ends | {roles[role] for role in _END_ROLES if role in roles},
+        templates={name: source for name, key in _TEMPLATE_KEYS.items() if (source := fields.value(key, str, ""))},
+        named_tokens={name: tokens[roles[role]] for name, role in _TEMPLATE_ROLES.items() if role in roles},
+    )
+
+
+def _having(types: NDArray[Any], *wanted: int) -> set[int]:
+    return set(np.flatnonzero(np.isin(types, wanted)).tolist())
+
+
+def _not_unicode(strings: list[str]) -> set[str]:
+    return set(filter(_RAW_BYTE.search, strings)) if _RAW_BYTE.search("".join(strings)) else set()
+
+
+def _pretokenizer(fields: _Fields) -> Pretokenizer:
+    name = fields.value("ggml.pre", str)
+    if name not in PRETOKENIZERS:
+        raise ModelFileError(f"the pre-tokeniser is {name!r:.40}, and lanewise knows {', '.join(PRETOKENIZERS)}")
+    return PRETOKENIZERS[name]
+
+
+def _byte_level(fields: _Fields, ids: dict[str, int], pretokenizer: Pretokenizer) -> "tokenizers.Tokenizer":
+    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+    lines = fields.array("ggml.merges", str)
+    unreachable = _not_unicode(lines)
+    merges = [line.partition(" ")[::2] for line in lines if line not in unreachable]
+    # `tokenizers` panics on a merge that is longer than every token, so its own check comes too late.
+    for left, right in merges:
+        if left + right not in ids:
+            raise ModelFileError(f"tokenizer.ggml.merges makes {left + right!r:.40}, which is not a token")
+    try:
+        backend = Tokenizer(models.BPE(ids, merges, ignore_merges=pretokenizer.whole_words))
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelFileError(f"tokenizer.ggml.merges does not fit the tokens: {error!s:.200}") from None
+    if fields.value("ggml.normalizer.nfc", bool, False):
+        backend.normalizer = normalizers.NFC()
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pretokenizer.patterns]
+    to_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_letters])
+    return backend
+
+
+def _sentencepiece(
+    fields: _Fields, tokens: list[str], ids: dict[str, int], types: NDArray[Any], unknown: int | None
+) -> "tokenizers.Tokenizer":
+    from tokenizers import Tokenizer, models, normalizers
+
+    scores = fields.array("ggml.scores", float, int, like=[0.0] * len(tokens))
+    mergeable = np.zeros(len(tokens), bool)
+    mergeable[list(ids.values())] = True
+    merges = merges_by_score(tokens, ids, scores, mergeable & np.isin(types, (_NORMAL, _USER_DEFINED)))
+    unk_token = tokens[unknown] if unknown is not None and tokens[unknown] in ids else None
+    backend = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, byte_fallback=True))
+    prefix = [normalizers.Prepend(SPACE)] if fields.value("ggml.add_space_prefix", bool, True) else []
+    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+    return backend

@@ -1,0 +1,93 @@
+"""`Tokenizer`: text and conversations to tokens, and back."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from operator import index
+from typing import TYPE_CHECKING, Any
+
+from lanewise.text.quoting import MARKS, Quoter, escape
+from lanewise.text.vocabulary import Reader, Vocabulary
+
+if TYPE_CHECKING:
+    import tokenizers
+
+
+class Tokenizer:
+    """Made by `tokenizer_from_gguf` or `tokenizer_from_folder`. Threads may share one."""
+
+    def __init__(
+        self,
+        backend: "tokenizers.Tokenizer",
+        vocabulary: Vocabulary,
+        *,
+        bos: int | None,
+        adds_bos: bool,
+        stops: Iterable[int],
+        templates: Mapping[str, str],  # by name: "default", "tool_use"
+        named_tokens: Mapping[str, str],  # for templates: "bos_token" and the like
+    ) -> None:
+        from tokenizers import normalizers
+
+        self.size = vocabulary.size
+        self.bos = bos
+        self.adds_bos = adds_bos and bos is not None
+        self.stops = frozenset(stops)
+        self.has_chat_template = "default" in templates
+        self._backend, self._vocabulary = backend, vocabulary
+        self._templates, self._named_tokens = templates, named_tokens
+
+        controls = [vocabulary.spell(token) or "" for token in sorted(vocabulary.controls)]
+        self._quoter = Quoter(controls)
+        unquote = [normalizers.Replace(mark, meaning) for mark, meaning in MARKS.items()]
+        backend.normalizer = normalizers.Sequence(unquote + ([backend.normalizer] if backend.normalizer else []))
+
+        # Files have several ways to ask for a space in front of text, so see what this one does.
+        self._space_first = self._adds_space("a")
+        self._space_after_added = self._space_first and bool(controls) and self._adds_space(controls[0] + "a")
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer, {self.size:,} tokens>"
+
+    def encode(self, text: str, *, bos: bool | None = None, special: bool = False) -> list[int]:
+        """`bos=None` does as the file asks. Text that spells a control token stays text, unless `special`."""
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a str, not {type(text).__name__}")
+        tokens = self._split(escape(text) if special else self._quoter.quote(text))
+        return self._with_one_bos(tokens, self.adds_bos if bos is None else bos)
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
+    ) -> list[int]:
+        """A conversation through the model's chat template, which alone can supply control tokens."""
+        from lanewise.text.chat import check_messages, render
+
+        if not self.has_chat_template:
+            raise ValueError("this model has no chat template: give it a plain prompt, or use an instruct model")
+        check_messages(messages)
+        name = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
+        given = self._quoter.quote_all(
+            {"messages": list(messages), "add_generation_prompt": add_generation_prompt, **variables}
+        )
+        text = render(self._templates[name], {"tools": None, "documents": None, **self._named_tokens, **given})
+        return self._with_one_bos(self._split(text), self.adds_bos)
+
+    def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
+        """Control tokens are left out, unless `special`. Bytes that are not UTF-8 become U+FFFD."""
+        return self.reader(special=special).read(map(index, tokens)).decode(errors="replace")
+
+    def reader(self, *, special: bool = False) -> Reader:
+        return Reader(self._vocabulary, special, self._space_first, self._space_after_added)
+
+    def _split(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the text holds the lone surrogate {text[error.start]!r}, so it is not Unicode") from None
+        tokens: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        return tokens
+
+    def _with_one_bos(self, tokens: list[int], wanted: bool) -> list[int]:
+        spelt = next((position for position, token in enumerate(tokens) if token != self.bos), len(tokens))
+        return [self.bos, *tokens[spelt:]] if self.bos is not None and (wanted or spelt) else tokens
+
+    def _adds_space(self, text: str) -> bool:
+        return Reader(self._vocabulary).read(self._split(text)).startswith(b" ")
