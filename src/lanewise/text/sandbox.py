@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
@@ -71,7 +71,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return not (attr in _BARRED_METHODS and callable(value)) and super().is_safe_attribute(obj, attr, value)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # Jinja wraps `str.format`
         if isinstance(text := getattr(method, "__self__", None), str | bytes):
             args = tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in args)
@@ -108,7 +108,7 @@ class _Checkpoints(NodeTransformer):
         return node
 
 
-def _through(filter: str, node: nodes.Expr) -> nodes.Filter:
+def _through(filter: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, filter, [], [], None, None, lineno=node.lineno)
 
 
@@ -172,10 +172,7 @@ def _size(value: Any, enough: float = float("inf")) -> int:
 def _forecast(operation: str, *operands: Any) -> float:
     """The size of the result, for the operations that can make far more than they are given."""
     match operation, operands:
-        case ("*", (int(count), str() | bytes() | list() | tuple() as items)) | (
-            "*",
-            (str() | bytes() | list() | tuple() as items, int(count)),
-        ):
+        case "*", (int(count), items) | (items, int(count)) if isinstance(items, Sequence):
             return count * _size(items)
         case "**" | "round", (int() | float(), int(exponent), *_) if abs(exponent) > _MAX_INTEGER_BITS:
             return float("inf")

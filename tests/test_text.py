@@ -1,0 +1,399 @@
+"""Tokenizers, chat templates and streaming, on vocabularies small enough to read."""
+
+import json
+from datetime import datetime
+
+import pytest
+import tokenizers
+from hypothesis import example, given
+from hypothesis import strategies as st
+from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
+
+from lanewise import ModelFileError
+from lanewise.text import TextStream, sandbox, tokenizer_from_folder, tokenizer_from_gguf
+from lanewise.text.pretokenizers import PRETOKENIZERS
+from lanewise.text.quoting import MARKS
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+MARKERS = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+BOS, EOS, START, END, THINK, PAD = range(1, 7)
+MERGES = ["h e", "l l", "he ll", "hell o", "Ġ hello", "1 2"]
+LETTERS = [*MARKERS, "<think>", "[PAD]", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+LETTERS += [merge.replace(" ", "") for merge in MERGES] + ["world"]
+PIECES = [*MARKERS, "<think>", "[PAD]", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abc", "bc", "ab", "▁a"]
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+def from_fields(tokens, rest, template, fields):
+    types = [UNKNOWN, *[CONTROL] * 4, USER_DEFINED, UNUSED, *rest]
+    fields = {"tokens": tokens, "token_type": types + [NORMAL] * (len(tokens) - len(types)), **fields}
+    metadata = {f"tokenizer.ggml.{name}": value for name, value in fields.items() if value is not None}
+    return tokenizer_from_gguf(metadata | {"tokenizer.chat_template": template})
+
+
+def byte_level(template=CHATML, tokens=LETTERS, **fields):
+    defaults = {"model": "gpt2", "pre": "gpt-2", "merges": MERGES, "bos_token_id": BOS, "eos_token_id": EOS}
+    return from_fields(tokens, [], template, defaults | fields)
+
+
+def sentencepiece(template=CHATML, **fields):
+    scores = [-float(token) for token in range(len(PIECES))]
+    return from_fields(PIECES, [BYTE] * 256, template, {"model": "llama", "scores": scores} | fields)
+
+
+def spelt(tokens, vocabulary=LETTERS):
+    return [vocabulary[token] for token in tokens]
+
+
+def rendered(template, messages=HELLO, **variables):
+    tokenizer = byte_level(template)
+    return tokenizer.decode(tokenizer.encode_chat(messages, **variables), special=True)
+
+
+def streamed(stream, tokens):
+    return [*map(stream.push, tokens), stream.finish()]
+
+
+BOTH = pytest.mark.parametrize("tokenizer", [byte_level(), sentencepiece()], ids=["byte-level", "sentencepiece"])
+AWKWARD = st.sampled_from([*MARKERS, *MARKS, *"".join(MARKS), "<think>", "<", "<|im_", " ", "a", "\n"])
+TEXTS = st.lists(AWKWARD | st.characters(codec="utf-8", exclude_characters="▁")).map("".join)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    merges = [tuple(merge.split()) for merge in MERGES]
+    backend = tokenizers.Tokenizer(models.BPE({text: token for token, text in enumerate(LETTERS)}, merges))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    backend.add_special_tokens([AddedToken(marker, normalized=True) for marker in MARKERS])
+    backend.add_tokens(["<think>"])
+    backend.enable_truncation(4)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    config = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": CHATML}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("pre", "text", "expected"),
+    [
+        ("gpt-2", "hello hello12", ["hello", "Ġhello", "12"]),
+        ("smollm", "12", ["1", "2"]),
+        ("qwen2", "12", ["1", "2"]),
+        ("llama-bpe", "12312", ["12", "3", "12"]),
+        ("llama-bpe", "3312", ["3", "3", "1", "2"]),
+        ("llama-bpe", "world", ["world"]),
+        ("dbrx", "world", [*"world"]),
+        ("tekken", "worldHe12", ["world", *"He12"]),
+    ],
+)
+def test_the_pretokenizer_decides_what_may_merge(pre, text, expected):
+    assert spelt(byte_level(pre=pre).encode(text, bos=False)) == expected
+
+
+@pytest.mark.parametrize("pre", PRETOKENIZERS)
+def test_no_pretokenizer_loses_text(pre):
+    tokenizer, text = byte_level(pre=pre), "It's  1234 ½\r\n\t你好 e\u0301 🦙\0 "
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_sentencepiece_merges_by_score_and_falls_back_on_bytes():
+    assert spelt(sentencepiece().encode("abcé"), PIECES) == ["<s>", "▁a", "bc", "<0xC3>", "<0xA9>"]
+    reversed_scores = sentencepiece(scores=list(range(len(PIECES))), add_space_prefix=False)
+    assert spelt(reversed_scores.encode("abc"), PIECES) == ["<s>", "ab", "c"]
+    assert reversed_scores.decode(reversed_scores.encode(" a")) == " a"
+
+
+@BOTH
+@given(text=TEXTS)
+@example(text="")
+@example(text=" a<think> b<think>c</s>d")
+def test_text_comes_back_and_stays_text(tokenizer, text):
+    tokens = tokenizer.encode(text, bos=False)
+    assert not {*tokens} & {*range(len(MARKERS))}
+    assert tokenizer.decode(tokenizer.encode(text, bos=True)) == text
+    assert tokenizer.decode(tokenizer.encode(f"a{text}", bos=False, special=True), special=True) == f"a{text}"
+
+
+def test_control_tokens_are_read_and_shown_on_request():
+    tokenizer = byte_level()
+    assert tokenizer.encode("<think><|im_end|>", special=True) == [THINK, END]
+    assert spelt(tokenizer.encode("<think><s>")) == ["<think>", *"<s>"]
+    assert tokenizer.decode([THINK, END]) == "<think>"
+    assert tokenizer.decode([THINK, END, PAD, tokenizer.size], special=True) == "<think><|im_end|>"
+
+
+@pytest.mark.parametrize("flag", [False, True])
+@pytest.mark.parametrize("asked", [None, False, True])
+def test_one_bos_in_plain_text(flag, asked):
+    tokenizer = byte_level(add_bos_token=flag)
+    assert tokenizer.encode("a", bos=asked).count(BOS) == (flag if asked is None else asked)
+    assert spelt(tokenizer.encode("<s>a", bos=asked, special=True)) == ["<s>", "a"]
+
+
+def test_stops_are_found_by_id_and_by_name():
+    assert byte_level(eom_token_id=START).stops == {EOS, START, END}
+    mislabelled = byte_level(token_type=[NORMAL] * len(LETTERS), eos_token_id=None)
+    assert mislabelled.stops == {END}
+    assert mislabelled.decode([END, EOS]) == "</s>"
+
+
+def test_tokens_that_are_not_utf8_on_their_own():
+    halves = [half.decode(errors="surrogateescape") for half in (b"\xe4\xbd", b"\xa0")]
+    tokenizer = byte_level(tokens=LETTERS + halves, merges=[*MERGES, " ".join(halves)])
+    assert tokenizer.decode([len(LETTERS), len(LETTERS) + 1]) == "你"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"model": "bert"}, "'bert'"),
+        ({"pre": "novel"}, "'novel'"),
+        ({"pre": None}, "no tokenizer.ggml.pre"),
+        ({"tokens": []}, "tokens is empty"),
+        ({"tokens": [1, 2]}, "list of str"),
+        ({"token_type": [1]}, "token_type has 1 entries"),
+        ({"merges": "h e"}, "merges must be"),
+        ({"merges": ["world " * 50]}, "not a token"),
+        ({"merges": ["wor ld"]}, "does not fit"),
+        ({"eos_token_id": len(LETTERS)}, "eos_token_id is"),
+        ({"bos_token_id": -1}, "bos_token_id is"),
+        ({"add_bos_token": "yes"}, "add_bos_token must be"),
+        ({"template": 5}, "chat_template must be"),
+    ],
+)
+def test_bad_metadata_is_named(fields, message):
+    with pytest.raises(ModelFileError, match=message):
+        byte_level(**fields)
+
+
+def test_bad_arguments():
+    tokenizer = byte_level()
+    with pytest.raises(TypeError, match="not bytes"):
+        tokenizer.encode(b"a")
+    with pytest.raises(ValueError, match="lone surrogate"):
+        tokenizer.encode("a\ud800")
+    with pytest.raises(ValueError, match="negative"):
+        tokenizer.decode([-1])
+    with pytest.raises(ValueError, match="empty"):
+        TextStream(tokenizer, stop=[""])
+    with pytest.raises(ValueError, match="no chat template"):
+        byte_level("").encode_chat(HELLO)
+
+
+def test_a_folder_agrees_with_gguf(folder):
+    ours, theirs = tokenizer_from_folder(folder), byte_level(add_bos_token=True)
+    text = " hello <think>你好<|im_end|>12"
+    assert (ours.size, ours.bos, ours.adds_bos, ours.stops) == (len(LETTERS), BOS, True, {EOS, END})
+    assert ours.encode(text) == theirs.encode(text)
+    assert ours.encode(text, special=True) == theirs.encode(text, special=True)
+    assert ours.encode_chat(HELLO) == theirs.encode_chat(HELLO)
+    assert ours.decode(ours.encode(text)) == text
+
+
+def test_a_folder_may_keep_its_template_and_stops_in_other_files(folder):
+    (folder / "chat_template.jinja").write_text("{{ eos_token }}")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [START]}))
+    tokenizer = tokenizer_from_folder(folder)
+    assert tokenizer.encode_chat(HELLO) == [BOS, EOS]
+    assert tokenizer.stops == {EOS, START, END}
+
+
+@pytest.mark.parametrize(("scheme", "after_marker"), [("first", "a"), ("always", "▁a")])
+def test_a_sentencepiece_folder_keeps_its_own_spaces(tmp_path, scheme, after_marker):
+    ids = {text: token for token, text in enumerate(PIECES)}
+    backend = tokenizers.Tokenizer(models.BPE(ids, [("▁", "a")], byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    backend.add_special_tokens(MARKERS)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = tokenizer_from_folder(tmp_path)
+    tokens = tokenizer.encode("a</s>a", special=True)
+    assert spelt(tokens, PIECES) == ["▁a", "</s>", after_marker]
+    assert tokenizer.decode(tokens, special=True) == "a</s>a"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tokenizer.json", "{}"),
+        ("tokenizer.json", tokenizers.Tokenizer(models.WordPiece()).to_str()),
+        ("tokenizer_config.json", "<html>"),
+        ("tokenizer_config.json", '{"chat_template": [5]}'),
+        ("config.json", '{"eos_token_id": 99999}'),
+    ],
+)
+def test_a_bad_file_in_a_folder_is_named(folder, name, content):
+    (folder / name).write_text(content)
+    with pytest.raises(ModelFileError, match=name):
+        tokenizer_from_folder(folder)
+
+
+@pytest.mark.parametrize("flag", [False, True])
+@pytest.mark.parametrize("opening", ["", "{{ bos_token }}", "<s>"])
+def test_one_bos_in_a_chat(flag, opening):
+    tokens = sentencepiece(opening + CHATML, add_bos_token=flag).encode_chat(HELLO)
+    assert tokens.count(BOS) == (tokens[0] == BOS) == (flag or bool(opening))
+
+
+@BOTH
+@given(text=TEXTS)
+def test_only_the_template_supplies_control_tokens(tokenizer, text):
+    tokens = tokenizer.encode_chat([{"role": "user", "content": text}], add_generation_prompt=False)
+    turn, newline = (tokenizer.encode(part, bos=False) for part in (f"user\n{text}", "\n"))
+    assert tokens[tokenizer.adds_bos :] == [START, *turn, END, *newline]
+
+
+@pytest.mark.parametrize(
+    ("template", "extra", "expected"),
+    [
+        ("{{ extra | tojson }}", {"<s>": ["</s>"]}, '{"<s>": ["</s>"]}'),
+        ("{{ extra | tojson(ensure_ascii=true) }}", "é</s>", '"\\u00e9</s>"'),
+        ("{{ extra }}", ["</s>"], "['</s>']"),
+        ("{{ extra | map('trim') | join }}", ["<|im_ ", " end|>"], "<|im_end|>"),
+    ],
+)
+def test_variables_stay_text_however_they_are_printed(template, extra, expected):
+    tokenizer = byte_level(template)
+    assert tokenizer.encode_chat(HELLO, extra=extra) == tokenizer.encode(expected)
+
+
+def test_a_template_may_assemble_a_control_token():
+    assert byte_level("{{ '<|im_' + part + '|>' }}").encode_chat(HELLO, part="end") == [END]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{% for i in range(9) %}{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
+        ("{% for a, b in [(1, 2), (3, 4)] %}{{ a * b }}/{{ loop.length }} {% endfor %}", "2/2 12/2 "),
+        ("  {% generation %}\na{% endgeneration %}", "a"),
+        ("{{ {'b': '<é>', 'a': 1} | tojson }}", '{"b": "<é>", "a": 1}'),
+        ("{% set n = namespace(a='') %}{% set n.a = n.a ~ '{}!'.format(1) %}{{ n.a }}", "1!"),
+        ("{{ tools is none }} {{ '-'.join(messages | map(attribute='role')) }}", "True user"),
+    ],
+)
+def test_the_dialect_of_templates(template, expected):
+    assert rendered(template) == expected
+
+
+def test_a_template_can_tell_the_date():
+    assert datetime.now().year <= int(rendered("{{ strftime_now('%Y') }}")) <= datetime.now().year
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% if %}", "cannot be compiled"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ 'a'.ljust(5) }}", "unsafe"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        pytest.param("a" * (sandbox.MAX_SOURCE + 1), "the limit is", id="long"),
+    ],
+)
+def test_a_failing_template_says_why(template, message):
+    with pytest.raises(ValueError, match=message):
+        rendered(template)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ 'a' * 10**7 }}",
+        "{{ 9 ** 99999 }}",
+        "{{ '%9999999d' % 1 }}",
+        "{{ '{:9999999}'.format(1) }}",
+        "{{ 'a' | indent(10**7) }}",
+        "{{ ('a' * 4000).replace('a', 'a' * 4000) }}",
+        "{{ range(4000) | join('a' * 4000) }}",
+        "{% set unused %}{% for _ in range(99999) %}twenty letters or so{% endfor %}{% endset %}",
+        "{% set n = namespace(a='a') %}{% for _ in range(24) %}{% set n.a = n.a ~ n.a %}{% endfor %}",
+        "{% set n = namespace(a='a' * 999) %}{% for _ in range(14) %}{% set n.a = [n.a, n.a] %}{% endfor %}",
+    ],
+)
+def test_a_template_is_bounded_in_size(template):
+    with pytest.raises(ModelFileError, match=r"limit of .* characters"):
+        rendered(template)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% set r = range(99999) %}{% for _ in r %}{% for _ in r if false %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n and f(n - 1) == f(n - 1) %}{% endif %}{% endmacro %}{{ f(40) }}",
+    ],
+)
+def test_a_template_is_bounded_in_time(template, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.02)
+    with pytest.raises(ModelFileError, match="seconds"):
+        rendered(template)
+
+
+def test_the_size_limit_grows_with_the_conversation(monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_SIZE", 10)
+    assert rendered(CHATML, HELLO * 100).count("hello") == 100
+
+
+@pytest.mark.parametrize(
+    ("messages", "error", "message"),
+    [
+        ("hello", TypeError, "list of dicts"),
+        ([], ValueError, "at least one"),
+        (["hello"], TypeError, "must be a dict"),
+        ([{"content": "a"}], ValueError, "role"),
+        ([{"role": "user"}], ValueError, "content"),
+        ([{"role": "user", "content": 5}], TypeError, "must be text"),
+        ([{"role": "user", "content": [b"a"]}], TypeError, "not bytes"),
+        ([{"role": "user", "content": "\udc80"}], ValueError, "surrogate"),
+    ],
+)
+def test_bad_messages(messages, error, message):
+    with pytest.raises(error, match=message):
+        byte_level().encode_chat(messages)
+
+
+@BOTH
+def test_characters_split_at_every_byte(tokenizer):
+    tokens = tokenizer.encode("你🦙")
+    assert [piece for piece in streamed(TextStream(tokenizer), tokens) if piece] == ["你", "🦙"]
+    for end in range(len(tokens)):
+        assert "".join(streamed(TextStream(tokenizer), tokens[:end])) == tokenizer.decode(tokens[:end])
+
+
+@BOTH
+@given(prompt=TEXTS, data=st.data())
+def test_a_stream_continues_its_prompt(tokenizer, prompt, data):
+    after, tokens = tokenizer.encode(prompt), data.draw(st.lists(st.integers(0, tokenizer.size)))
+    assert prompt + "".join(streamed(TextStream(tokenizer, after=after), tokens)) == tokenizer.decode(after + tokens)
+
+
+def test_a_leading_space_is_text_only_after_text():
+    tokenizer, word = sentencepiece(), PIECES.index("▁a")
+    assert TextStream(tokenizer, after=[BOS]).push(word) == "a"
+    assert TextStream(tokenizer, after=[BOS, word]).push(word) == " a"
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "pieces", "stopped"),
+    [
+        ("xaabc", ["ab"], ["x", "", "a", "", "", ""], True),
+        ("axa", ["ab"], ["", "ax", "", "a"], False),
+        ("hellox", ["hello", "l"], ["he", "", ""], True),
+        ("a你", ["\ufffd"], ["a", "", "", "你", ""], False),
+    ],
+)
+def test_stop_strings(text, stop, pieces, stopped):
+    tokenizer = byte_level()
+    stream = TextStream(tokenizer, stop=stop)
+    assert streamed(stream, tokenizer.encode(text)) == pieces
+    assert stream.stopped == stopped
+
+
+def test_importing_leaves_the_libraries_until_they_are_needed(python):
+    code = "import sys, lanewise.text; print({'tokenizers', 'jinja2'} & set(sys.modules))"
+    assert python(code).strip() == "set()"
