@@ -142,9 +142,7 @@ def _sentencepiece(
     from tokenizers import Tokenizer, models, normalizers
 
     scores = fields.array("ggml.scores", float, int, like=[0.0] * len(tokens))
-    mergeable = np.zeros(len(tokens), bool)
-    mergeable[list(ids.values())] = True
-    merges = merges_by_score(tokens, ids, scores, mergeable & np.isin(types, (_NORMAL, _USER_DEFINED)))
+    merges = merges_by_score(tokens, ids, scores, np.isin(types, (_NORMAL, _USER_DEFINED)))
     unk_token = tokens[unknown] if unknown is not None and tokens[unknown] in ids else None
     backend = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, byte_fallback=True))
     prefix = [normalizers.Prepend(SPACE)] if fields.value("ggml.add_space_prefix", bool, True) else []
