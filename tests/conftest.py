@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -6,7 +7,9 @@ import numpy as np
 import pytest
 
 import lanewise as lw
+from lanewise.cli import main
 from lanewise.compiler.targets import usable_targets
+from lanewise.gates.speed import bench, timing
 from lanewise.gates.weights import SAMPLE
 
 
@@ -36,5 +39,37 @@ def python():
         )
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tmp_path_factory):
+    """The GGUF file of one of the tiny models."""
+    import tiny
+
+    @functools.cache
+    def write(name, format=None):
+        path = tmp_path_factory.mktemp("tiny") / f"{name}.gguf"
+        return tiny.write_gguf(path, *tiny.gguf_parts(name), formats=lambda _: format)
+
+    return write
+
+
+@pytest.fixture
+def model(tiny_file):
+    return lw.load(tiny_file("llama", "Q8_0"))
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Gives the exit status, and what was printed. Timings are cut short: no test here depends on one."""
+    monkeypatch.setattr(timing, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(bench, "RAM_BYTES", 1 << 20)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([*map(str, arguments)])
+        return stop.value.code or 0, capsys.readouterr().out
 
     return run

@@ -9,9 +9,10 @@ from lanewise.gates.verify import disassembly
 
 
 def failures(name):
-    return disassembly.check(FORMATS[name], [TARGETS[target] for target in sys.argv[1:]]).failures
+    targets = [TARGETS[target] for target in sys.argv[1:]]
+    return (disassembly.check(FORMATS[name], targets) if name else disassembly.check_shared(targets)).failures
 
 
 if __name__ == "__main__":
     with ProcessPoolExecutor() as pool:
-        sys.exit("\n".join(failure for found in pool.map(failures, FORMATS) for failure in found) or 0)
+        sys.exit("\n".join(failure for found in pool.map(failures, [None, *FORMATS]) for failure in found) or 0)

@@ -1,6 +1,10 @@
-"""Prints a hash of each format's results. CI compares them between architectures, which one process cannot do."""
+"""Prints a hash of the results of each format, and of each model file that is named.
+
+CI compares them between architectures, which one process cannot do.
+"""
 
 import hashlib
+import sys
 from itertools import product
 
 import numpy as np
@@ -21,3 +25,9 @@ for name, format in FORMATS.items():
             digest.update(lw.linear(x[:tokens], w, precision=precision).tobytes())
         digest.update(lw.swiglu(x, w, w).tobytes())
     print(name, digest.hexdigest(), flush=True)
+
+for path in sys.argv[1:]:
+    model, tokens = lw.load(path), np.random.default_rng(0).integers(298, size=70)
+    text = "".join(model.generate(tokens, max_tokens=10, temperature=0.8, top_p=0.9, repetition_penalty=1.2, seed=0))
+    results = model.logits(tokens).tobytes() + model.log_probabilities(tokens).tobytes() + text.encode()
+    print(path, hashlib.sha256(results).hexdigest(), flush=True)

@@ -4,26 +4,10 @@ import re
 import pytest
 from test_gguf import write
 
-from lanewise.cli import main
 from lanewise.compiler.targets import choose_target
 from lanewise.gates import verify
-from lanewise.gates.speed import bench, timing
 from lanewise.gates.verify.report import Report
 from lanewise.gates.weights import SAMPLE
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    """Gives the exit status, and what was printed. Timings are cut short: no test here depends on one."""
-    monkeypatch.setattr(timing, "ROUND_SECONDS", 0)
-    monkeypatch.setattr(bench, "RAM_BYTES", 1 << 20)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main([*map(str, arguments)])
-        return stop.value.code or 0, capsys.readouterr().out
-
-    return run
 
 
 def test_demo_multiplies_real_weights(run):

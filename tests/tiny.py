@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import sys
 import zlib
 from pathlib import Path
 
@@ -274,3 +275,8 @@ def write_gguf(path, architecture, metadata, tensors, formats=None, **writer_opt
     writer.write_tensors_to_file()
     writer.close()
     return writer.format_shard_names(Path(path))[0]
+
+
+if __name__ == "__main__":  # writes the variants that are named after a folder
+    for variant in sys.argv[2:]:
+        write_gguf(Path(sys.argv[1], f"{variant}.gguf"), *gguf_parts(variant), formats=lambda _: "Q8_0")

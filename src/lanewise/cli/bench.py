@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from cyclopts import Parameter
 
+from lanewise.cli.bench_model import bench_model
 from lanewise.cli.chart import Chart
-from lanewise.cli.options import Count, Repeatable, Rounds, parse_shape
+from lanewise.cli.options import Count, Flag, Repeatable, Rounds, parse_shape
 from lanewise.cli.terminal import console, print_json, print_table, progress_bar
 from lanewise.compiler.targets import choose_target
 from lanewise.files.gguf import open_gguf
@@ -34,13 +34,17 @@ def bench(
     target: str | None = None,
     rounds: Rounds = 3,
     plot: Path | None = None,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    end_to_end: Flag = False,
+    depth: Count | None = None,
+    threads: Count | None = None,
+    json: Flag = False,
 ) -> None:
-    """Time `linear` on one pinned thread, by format and token count.
+    """Time `linear` on one pinned thread, by format and token count; or with --end-to-end, a whole model.
 
     Args:
         file: A .gguf file whose own matrices are timed. Without it, random ones are.
         peer: A folder with a built libggml, from llama.cpp or ik_llama.cpp, to time in the same run. Repeatable.
+            With --end-to-end, the folder with its llama-bench.
         format: Only this format. Repeatable.
         tokens: A token count. Repeatable.
         layout: Only this layout.
@@ -49,8 +53,17 @@ def bench(
         target: The instruction set. By default, the best that this CPU has.
         rounds: How many turns each side has: at least 3.
         plot: Also write a chart to this .svg or .png file. It needs matplotlib.
+        end_to_end: Time the model FILE on a prompt of 512 tokens, and generating 64.
+        depth: With --end-to-end, time a prompt of this many tokens, and generating after it.
+        threads: With --end-to-end, how many each side uses. By default, the usable cores.
         json: Print JSON, for scripts.
     """
+    if end_to_end:
+        if file is None:
+            raise ValueError("--end-to-end needs a model")
+        return bench_model(str(file), peer, depth or 0, threads, target, rounds, json)
+    if depth or threads:
+        raise ValueError("--depth and --threads go with --end-to-end")
     chart = Chart(plot) if plot else None  # before the long part, since it can refuse
     chosen, formats = choose_target(target), [find_format(name).name for name in format or FORMATS]
     loads, skipped = _model_workloads(file, formats, place) if file else (_random_workloads(shape, formats, place), [])

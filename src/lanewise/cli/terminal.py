@@ -1,6 +1,8 @@
 """Output. Text from a file is never read as markup, and cannot send the terminal control sequences."""
 
+import io
 import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def console() -> Console:
@@ -19,6 +23,25 @@ def console() -> Console:
 
 def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def decode(data: bytes, source: str) -> str:
+    """UTF-8, without any byte-order mark, and with every line ending as a newline."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{source} is not UTF-8 text: {error}") from None
+
+
+def print_stream(pieces: Iterable[str], printed: list[str] | None = None) -> None:
+    """A model's text as it comes, then a newline. `printed` collects it, even if an error ends it."""
+    try:
+        for piece in pieces:
+            if printed is not None:
+                printed.append(piece)
+            print(_CONTROL.sub(lambda match: printable(match[0]), piece), end="", flush=True)
+    finally:
+        print()
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int) -> None:

@@ -60,6 +60,15 @@ def each(count: Index) -> Iterable[Index]:
     return loop(count) if isinstance(count, Value) else range(count)
 
 
+def pieces(total: int, length: int) -> Iterator[tuple[Index, int]]:
+    """Cuts `total` elements up, giving each piece's start and length: a loop over the whole ones, then the rest."""
+    whole, rest = divmod(total, length)
+    for index in loop(whole) if whole > 1 else range(whole):
+        yield index * length, length
+    if rest:
+        yield total - rest, rest
+
+
 def new_block() -> None:
     """Emits no instruction, but ends LLVM's basic block: its compile time grows faster than a block's length."""
     following = current().name()

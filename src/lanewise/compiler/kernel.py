@@ -5,22 +5,25 @@ from `begin` up to `end`. That is what lets the pool share out any kernel, and o
 """
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from typing import Annotated
 
 from lanewise.compiler import cache, llvm
 from lanewise.compiler.emitter import tracing
 from lanewise.compiler.memory import Pointer, scratch
 from lanewise.compiler.targets import Target
-from lanewise.compiler.types import I64
+from lanewise.compiler.types import F32, I64
 from lanewise.compiler.values import Index, Value, coerce
+
+Float = Annotated[Value, F32]  # a run-time parameter that is a float32, in the low half of its word
 
 
 class Kernel:
     """Positional parameters are fixed when compiling: the target first, then anything with a stable `repr`.
 
-    Keyword-only parameters arrive at run time. `begin` and `end` are the work items; the others, each a `Pointer` or
-    an int64 `Value`, are read from `arguments` in the order in which they are declared. A last one named `rest` points
-    at whatever follows them.
+    Keyword-only parameters arrive at run time. `begin` and `end` are the work items; the others, each a `Pointer`,
+    an int64 `Value` or a `Float`, are read from `arguments` in the order in which they are declared. A last one named
+    `rest` points at whatever follows them.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
@@ -37,10 +40,7 @@ class Kernel:
             }
             for position, name in enumerate(self._arguments):
                 word = Pointer("%arguments") + 8 * position
-                if name == "rest":
-                    values[name] = word
-                else:
-                    values[name] = word.load_pointer() if self._run_time[name] is Pointer else word.load(I64)
+                values[name] = word if name == "rest" else load_argument(word, self._run_time[name])
             self.body(target, *options, **values)
             return emitter.module()
 
@@ -68,10 +68,16 @@ class Kernel:
                     self._addresses[key] = llvm.load_object(self.object_file(target, *options), target.machine)
         return self._addresses[key]
 
-    def call(self, address: Pointer, begin: Index, end: Index, **arguments: Index | Pointer) -> None:
+    def call(
+        self, address: Pointer, begin: Index, end: Index, rest: Sequence[Value | Pointer] = (), **named: Index | Pointer
+    ) -> None:
         """From inside another kernel, calls the compiled form of this one that is at `address`."""
-        assert list(arguments) == self._arguments, f"{self.name} takes {self._arguments}"
-        words = scratch(8 * len(arguments))
-        for position, argument in enumerate(arguments.values()):
-            (words + 8 * position).store(argument if isinstance(argument, Pointer) else coerce(I64, argument))
+        assert [*named, *["rest"] * bool(rest)] == self._arguments, f"{self.name} takes {self._arguments}"
+        words = scratch(8 * (len(named) + len(rest)))
+        for position, argument in enumerate((*named.values(), *rest)):
+            (words + 8 * position).store(coerce(I64, argument) if isinstance(argument, int) else argument)
         address.call(words, coerce(I64, begin), coerce(I64, end))
+
+
+def load_argument(word: Pointer, annotation: object) -> Value | Pointer:
+    return word.load_pointer() if annotation is Pointer else word.load(F32 if annotation is Float else I64)

@@ -183,6 +183,10 @@ def maximum(left: Value, right: Value | float) -> Value:
     return select(left > right, left, right)
 
 
+def square_root(x: Value) -> Value:
+    return intrinsic(f"sqrt.{x.type.suffix}", x.type, x)
+
+
 def concatenate(vectors: Sequence[Value]) -> Value:
     """A power of two of equal vectors, end to end."""
     while len(vectors) > 1:

@@ -1,6 +1,5 @@
 """`open_gguf`: a GGUF file, mapped into memory."""
 
-import mmap
 import os
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from lanewise.files.errors import ModelFileError
 from lanewise.files.gguf_header import Header, parse_header
+from lanewise.files.mapping import map_file
 from lanewise.files.tensor_types import TENSOR_TYPES, TYPE_IDS
 from lanewise.formats import FORMATS
 from lanewise.ops.matrix import Matrix
@@ -38,9 +38,7 @@ class GGUFFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        with self.path.open("rb") as file:
-            empty = os.fstat(file.fileno()).st_size == 0  # which cannot be mapped
-            data = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data = map_file(self.path)
         try:
             header = parse_header(data)
             tensors = _locate_tensors(header, len(data))

@@ -4,7 +4,7 @@ import struct
 from mmap import mmap
 from typing import Any, NamedTuple
 
-from lanewise.files.errors import ModelFileError
+from lanewise.files.errors import ModelFileError, refuse_placeholder
 
 # Limits, each far above any real model's.
 MAX_KEYS = 100_000
@@ -61,13 +61,7 @@ def parse_header(data: mmap | bytes) -> Header:
 def _check_magic(start: bytes) -> None:
     if start.startswith(b"GGUF"):
         return
-    if b"git-lfs" in start:
-        raise ModelFileError("it is a Git LFS pointer, not the model: run `git lfs pull` to fetch the real file")
-    if b"<html" in start.lower() or b"<!doctype html" in start.lower():
-        raise ModelFileError(
-            "it is an HTML page, not the model: download it again from the file's direct link "
-            "(on Hugging Face, /resolve/ in place of /blob/), signed in if the model needs that"
-        )
+    refuse_placeholder(start)
     raise ModelFileError(f"it is not a GGUF file: it starts with {start[:8]!r}" if start else "it is empty")
 
 

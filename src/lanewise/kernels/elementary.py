@@ -1,11 +1,12 @@
 """Elementary functions from additions and multiplications alone, so that they give the same bits on every CPU."""
 
-from math import factorial, log
+from math import factorial, log, pi, sqrt
 
-from lanewise.compiler import F32, I32, Value, maximum, minimum, select
+from lanewise.compiler import F32, I32, Value, constant, maximum, minimum, select
 
 ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer, ties to even, in a float32's low bits
 _LOG_2_HIGH = 355 / 512  # so short that its product with any exponent is exact
+NEGLIGIBLE = -72.0  # weights below this power of two are dropped, which keeps slow subnormal numbers out of sums
 
 
 def round_to_even(x: Value) -> Value:
@@ -41,3 +42,31 @@ def exp(x: Value) -> Value:
 
 def silu(x: Value) -> Value:
     return x / (exp(-x) + 1.0)
+
+
+def gelu(x: Value) -> Value:
+    """The tanh form."""
+    return x / (exp(x * (x * x * 0.044715 + 1.0) * (-2 * sqrt(2 / pi))) + 1.0)
+
+
+def tanh(x: Value) -> Value:
+    """Its error is absolute, about 1e-7."""
+    return 1.0 - 2.0 / (exp(x * 2.0) + 1.0) + x * 0.0  # the last term keeps a NaN
+
+
+ACTIVATIONS = {"silu": silu, "gelu": gelu}
+
+
+def two_to_the_whole(shifted: Value) -> Value:
+    """2 to the power of an integer that ROUNDER has been added to."""
+    return (shifted.view(I32) + 127 << 23).view(F32)
+
+
+def softmax_weight(x: Value) -> Value:
+    """2 to the power `x`, for x up to 1, within 3 units in the last place. A NaN stays one."""
+    shifted = x + ROUNDER
+    rest = x - (shifted - ROUNDER)
+    series = rest * (log(2) ** 6 / factorial(6))
+    for order in range(5, 0, -1):
+        series = (series + log(2) ** order / factorial(order)) * rest
+    return select(x < NEGLIGIBLE, constant(x.type, 0), (series + 1.0) * two_to_the_whole(shifted))

@@ -12,7 +12,6 @@ from lanewise.compiler import (
     F32,
     I64,
     Array,
-    Index,
     Kernel,
     Pointer,
     Target,
@@ -26,9 +25,9 @@ from lanewise.compiler import (
     when,
 )
 from lanewise.kernels.activations.int8 import round_to_int8
-from lanewise.kernels.multiply import MAX_TOKENS, multiply
+from lanewise.kernels.gated import gated_product
+from lanewise.kernels.multiply import MAX_TOKENS, Product
 from lanewise.kernels.multiply.call import Output
-from lanewise.kernels.swiglu import swiglu
 
 TILE_SIZE = 24
 
@@ -118,18 +117,18 @@ def prepare_tiles(
 
 
 def describe_stack(
-    blocks: int, slot_size: int, kernels: Sequence[int], experts: Sequence[tuple[int, int]]
-) -> list[int]:
-    """The words that stand for a stack. `kernels` has `multiply` for each count, and `experts` each body and aside."""
+    blocks: int, slot_size: int, kernels: Sequence[int], experts: Sequence[tuple[int, int, float]]
+) -> list[int | float]:
+    """A stack as words. `kernels` has `multiply` for each count, and `experts` each body, aside and scale."""
     assert len(kernels) == MAX_TOKENS + 1
     return [blocks, slot_size, *kernels, *chain.from_iterable(experts)]
 
 
-def _operands(stack: Pointer, records: Pointer, tile: Tile) -> tuple[Pointer, dict[str, Value | Pointer]]:
+def _product(stack: Pointer, records: Pointer, tile: Tile) -> Product:
     blocks, slot_size, kernels = _words(stack)[0], _words(stack)[1], stack + 16
-    body, aside = ((kernels + 8 * (MAX_TOKENS + 1 + i) + 16 * tile.expert).load_pointer() for i in range(2))
-    operands: dict[str, Value | Pointer] = {"body": body, "aside": aside, "blocks": blocks}
-    return (kernels + 8 * tile.slots).load_pointer(), operands | {"records": records + tile.first * slot_size}
+    expert = kernels + 8 * (MAX_TOKENS + 1) + 24 * tile.expert
+    kernel, body, aside = (word.load_pointer() for word in (kernels + 8 * tile.slots, expert, expert + 8))
+    return Product(kernel, body, aside, blocks, (expert + 16).load(F32), records + tile.first * slot_size)
 
 
 @Kernel
@@ -146,21 +145,17 @@ def multiply_tiles(
     records: Pointer,
     up_stack: Pointer,
     up_records: Pointer,
-    swiglu_kernel: Pointer,
+    gated_kernel: Pointer,
 ) -> None:
     """An item is a panel. Writes a row of `out` for each sorted slot. The last three arguments are for `gated`."""
     for tile, first, stop in _by_tile(begin, end, tiles, (rows + target.lanes - 1) // target.lanes):
-        kernel, operands = _operands(stack, records, tile)
-        output: dict[str, Index | Pointer] = {"tokens": tile.slots, "out": out + tile.first * rows * 4}
-        output |= {"out_stride": rows * 4, "first_row": 0, "rows": rows}
+        product = _product(stack, records, tile)
+        output = Output(out + tile.first * rows * 4, rows * 4, constant(I64, 0), rows)
         if gated:
-            sides = {"gate": (kernel, operands), "up": _operands(up_stack, up_records, tile)}
-            both = {
-                f"{side}_{key}": v for side, (k, rest) in sides.items() for key, v in ({"kernel": k} | rest).items()
-            }
-            swiglu.call(swiglu_kernel, first, stop, **both, **output)
+            both = *product, *_product(up_stack, up_records, tile)
+            gated_product.call(gated_kernel, first, stop, both, tokens=tile.slots, **output.arguments)
         else:
-            multiply.call(kernel, first, stop, **operands, **output)
+            product.run(first, stop, tile.slots, output)
 
 
 @Kernel

@@ -7,7 +7,7 @@ from lanewise.ops.arguments import FLOAT32, check_columns, check_input, check_ma
 from lanewise.ops.matrix import Matrix
 from lanewise.ops.panels import Panels
 from lanewise.ops.precisions import check_precision, choose_precision, fixed_planes
-from lanewise.ops.projection import Projection
+from lanewise.ops.projection import Factor, Projection
 from lanewise.runtime import address, thread_count
 
 
@@ -72,7 +72,7 @@ def _project(
     key = x.shape, wanted, up and up.serial, precision, planes
     if (projection := w.plans.get(key)) is None:
         check_columns(x, w.cols)
-        factors = [(matrix, choose_precision(matrix, precision, planes)) for matrix in matrices]
+        factors = [Factor(matrix, choose_precision(matrix, precision, planes)) for matrix in matrices]
         projection = w.remember(key, Projection(factors, x.shape, wanted))
 
     if (

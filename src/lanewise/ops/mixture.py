@@ -1,94 +1,85 @@
-"""The plan for one shape of `moe`."""
+"""Records a mixture of experts."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
-
-from lanewise.compiler import CACHE_LINE
 from lanewise.kernels import experts
+from lanewise.kernels.gated import gated_product
 from lanewise.kernels.multiply import MAX_TOKENS
-from lanewise.kernels.swiglu import swiglu
 from lanewise.ops.panels import Panels
 from lanewise.ops.precisions import Precision, choose_precision
-from lanewise.runtime import WORKSPACE, Input, Plan, Step, address
+from lanewise.runtime import Argument, Input, Recording, Step
 
-X, IDS, WEIGHTS, OUT = range(4)  # the plan's inputs
 _MOST_SLOTS = 8192  # at a time, which bounds the workspace
 
 
-class Mixture:
-    def __init__(
-        self, gate: list[Panels], up: list[Panels], down: list[Panels], tokens: int, slots_in_token: int
-    ) -> None:
-        self._tables: list[np.ndarray] = []  # that the plan points to
-        self._peak = 0
-        steps, batch = list[Step](), max(1, _MOST_SLOTS // max(1, slots_in_token))
-        for first in range(0, tokens if slots_in_token and down[0].rows else 0, batch):
-            steps += self._batch(gate, up, down, first, min(batch, tokens - first), slots_in_token)
-        self.plan = Plan(steps, inputs=4, workspace=self._peak)
+class Stack(NamedTuple):
+    """Matrices of one shape and format, each with a factor for its results."""
 
-    def _room(self, size: int) -> Input:
-        """With a cache line to spare, so that a vector load may run past the end."""
-        place = Input(WORKSPACE, self._used)
-        self._used += (size // CACHE_LINE + 2) * CACHE_LINE
-        self._peak = max(self._peak, self._used)
-        return place
+    matrices: Sequence[Panels]
+    scales: Sequence[float]
 
-    def _table(self, words: list[int] | range) -> int:
-        self._tables.append(np.array(words, np.int64))
-        return address(self._tables[-1])
 
-    def _batch(
-        self, gate: list[Panels], up: list[Panels], down: list[Panels], first: int, tokens: int, k: int
-    ) -> Iterator[Step]:
-        target, slots, cols, hidden, rows = gate[0].target, tokens * k, gate[0].cols, gate[0].rows, down[0].rows
-        tile_count, self._used = min(slots, len(gate) + slots // MAX_TOKENS), 0
-        tiles, order, places = self._room(tile_count * experts.TILE_SIZE), self._room(8 * slots), self._room(8 * slots)
-        routing = (
-            Input(IDS, 8 * k * first),
-            slots,
-            k,
-            len(gate),
-            self._room(8 * len(gate)),
-            tiles,
-            tile_count,
-            order,
-            places,
+def record_mixture(
+    recording: Recording, stacks: Sequence[Stack], tokens: int, k: int, x: Input, ids: Input, weights: Input, out: Input
+) -> None:
+    """`stacks` are the gates, the ups and the downs. `ids` and `weights` have `k` entries for each token."""
+    gate, down, most = stacks[0].matrices[0], stacks[2].matrices[0], max(1, _MOST_SLOTS // max(1, k))
+    for first in range(0, tokens if k and down.rows else 0, most):
+        with recording.temporary():
+            batch = _Batch(recording, stacks[0], min(most, tokens - first), k, ids.plus(8 * k * first))
+            hidden = batch.multiply(stacks[:2], x.plus(4 * gate.cols * first), batch.order)
+            results = batch.multiply(stacks[2:], hidden, recording.table(range(batch.slots)))
+            rows = down.rows
+            mixing = results, batch.places, weights.plus(4 * k * first), k, rows, out.plus(4 * rows * first)
+            recording.add(Step(experts.mix.address(down.target), 0, batch.tokens, 8 * k * rows, mixing))
+
+
+class _Batch:
+    """Some tokens' slots, sorted into tiles."""
+
+    def __init__(self, recording: Recording, stack: Stack, tokens: int, k: int, ids: Input) -> None:
+        self.recording, self.target, self.tokens, self.slots = recording, stack.matrices[0].target, tokens, tokens * k
+        count, room = len(stack.matrices), recording.room
+        self.tile_count = min(self.slots, count + self.slots // MAX_TOKENS)
+        self.tiles = room(self.tile_count * experts.TILE_SIZE)
+        self.order, self.places = room(8 * self.slots), room(8 * self.slots)
+        routing = ids, self.slots, k, count, room(8 * count), self.tiles, self.tile_count, self.order, self.places
+        recording.add(Step(experts.route.address(self.target), 0, 1, 0, routing))
+
+    def multiply(self, stacks: Sequence[Stack], x: Input, order: Argument) -> Input:
+        """By one stack, or by gates and ups. `order` has each sorted slot's row of `x`."""
+        w, gated = stacks[0].matrices[0], len(stacks) == 2
+        out, records, operands = (
+            self.recording.room(4 * self.slots * w.rows),
+            dict[Precision, Input](),
+            list[Argument](),
         )
-        yield Step(experts.route.address(target), 0, 1, 0, routing)
+        for stack in stacks:
+            if (precision := choose_precision(stack.matrices[0])) not in records:
+                records[precision] = self._prepare(w, precision, x, order)
+            operands += [self._describe(stack, precision), records[precision]]
+        operands += [gated_product.address(self.target, "silu")] if gated else [0, 0, 0]
+        kernel, items = experts.multiply_tiles.address(self.target, gated), self.tile_count * w.count
+        work = sum(stack.matrices[0].panel_size for stack in stacks) * (self.slots // self.tile_count + 1)
+        together = max(precision.panels_together for precision in records)
+        self.recording.add(Step(kernel, 0, items, work, (self.tiles, w.rows, out, *operands), together))
+        return out
 
-        def prepare(w: Panels, precision: Precision, x: Input, order: Input | int, records: Input) -> Step:
-            blocks, (kernel,), work = (
-                precision.blocks(w.cols),
-                precision.preparer(w),
-                precision.work * slots // tile_count,
-            )
-            arguments = tiles, blocks, kernel, x, w.cols, order, records, precision.size(w.cols, 1)
-            return Step(experts.prepare_tiles.address(target), 0, tile_count * blocks, work, arguments)
+    def _prepare(self, w: Panels, precision: Precision, x: Input, order: Argument) -> Input:
+        records, blocks = self.recording.room(precision.size(w.cols, self.slots)), precision.blocks(w.cols)
+        arguments = self.tiles, blocks, *precision.preparer(w), x, w.cols, order, records, precision.size(w.cols, 1)
+        kernel, work = experts.prepare_tiles.address(self.target), precision.work * self.slots // self.tile_count
+        self.recording.add(Step(kernel, 0, self.tile_count * blocks, work, arguments))
+        return records
 
-        def layer(stacks: list[list[Panels]], x: Input, order: Input | int, out: Input) -> Iterator[Step]:
-            w, records, operands = stacks[0][0], dict[Precision, Input](), list[Input | int]()
-            for stack in stacks:
-                if (precision := choose_precision(stack[0])) not in records:
-                    records[precision] = self._room(precision.size(w.cols, slots))
-                    yield prepare(w, precision, x, order, records[precision])
-                operands += self._describe(stack, precision, tokens), records[precision]
-            operands += [swiglu.address(target)] if len(stacks) == 2 else [0, 0, 0]
-            work = sum(stack[0].panel_size for stack in stacks) * (slots // tile_count + 1)
-            kernel, together = (
-                experts.multiply_tiles.address(target, len(stacks) == 2),
-                max(p.panels_together for p in records),
-            )
-            yield Step(kernel, 0, tile_count * w.count, work, (tiles, w.rows, out, *operands), together)
-
-        activations, results = self._room(4 * slots * hidden), self._room(4 * slots * rows)
-        yield from layer([gate, up], Input(X, 4 * cols * first), order, activations)
-        yield from layer([down], activations, self._table(range(slots)), results)
-        mixing = results, places, Input(WEIGHTS, 4 * k * first), k, rows, Input(OUT, 4 * rows * first)
-        yield Step(experts.mix.address(target), 0, tokens, 8 * k * rows, mixing)
-
-    def _describe(self, stack: list[Panels], precision: Precision, tokens: int) -> int:
+    def _describe(self, stack: Stack, precision: Precision) -> int:
         """An expert has more slots than there are tokens only if a token repeats it, which is not worth a kernel."""
-        w, counts = stack[0], (count if 0 < count <= tokens else MAX_TOKENS for count in range(MAX_TOKENS + 1))
-        kernels, matrices = [precision.multiplier(w, count) for count in counts], [(p.body, p.aside) for p in stack]
-        return self._table(experts.describe_stack(w.blocks, precision.size(w.cols, 1), kernels, matrices))
+        w = stack.matrices[0]
+        kernels = [precision.multiplier(w, MAX_TOKENS)] * (MAX_TOKENS + 1)
+        for count in range(1, self.tokens + 1):
+            if not precision.unrolled(w, count):
+                break
+            kernels[count] = precision.multiplier(w, count)
+        matrices = [(each.body, each.aside, scale) for each, scale in zip(*stack, strict=True)]
+        return self.recording.table(experts.describe_stack(w.blocks, precision.size(w.cols, 1), kernels, matrices))

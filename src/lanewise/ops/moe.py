@@ -5,8 +5,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from lanewise.ops.arguments import FLOAT32, check_columns, check_input, check_stack
 from lanewise.ops.matrix import Matrix
-from lanewise.ops.mixture import Mixture
-from lanewise.runtime import address, thread_count
+from lanewise.ops.mixture import Stack, record_mixture
+from lanewise.runtime import Input, Recording, address, thread_count
 
 
 def moe(
@@ -42,7 +42,7 @@ def moe(
     check_columns(x, first.cols)
 
     key = "moe", ids.shape, stacks[1][0].serial, stacks[2][0].serial
-    if (mixture := first.plans.get(key)) is None:
+    if (plan := first.plans.get(key)) is None:
         if gate.shape != up.shape or down.shape[::2] != gate.shape[:2]:
             raise ValueError(
                 f"gate {gate.shape} and up {up.shape} must both be (experts, hidden, cols), "
@@ -50,9 +50,11 @@ def moe(
             )
         if not gate.target == up.target == down.target:
             raise ValueError(f"gate, up and down are packed for {gate.target}, {up.target} and {down.target}")
-        mixture = first.remember(key, Mixture(*stacks, tokens=x.size // first.cols, slots_in_token=ids.shape[-1]))
+        recording, unscaled = Recording(), [Stack(stack, [1.0] * len(stack)) for stack in stacks]
+        record_mixture(recording, unscaled, x.size // first.cols, ids.shape[-1], *map(Input, range(4)))
+        plan = first.remember(key, recording.plan(inputs=4))
     out = (np.empty if ids.size else np.zeros)((*x.shape[:-1], stacks[2][0].rows), FLOAT32)
-    mixture.plan.run(threads, address(x), address(ids), address(weights), address(out))
+    plan.run(threads, address(x), address(ids), address(weights), address(out))
     return out
 
 

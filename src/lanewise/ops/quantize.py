@@ -1,10 +1,11 @@
 """`quantize`: floats to a `Matrix`."""
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from lanewise.compiler import Target
 from lanewise.compiler.targets import choose_target
-from lanewise.formats import find_format
+from lanewise.formats import Format, find_format
 from lanewise.kernels import quantize as kernel
 from lanewise.ops.arguments import check_input
 from lanewise.ops.matrix import Matrix
@@ -17,9 +18,19 @@ def quantize(
     array: ArrayLike, format: str, layout: str = "compact", *, target: str | None = None, threads: int | None = None
 ) -> Matrix:
     """Quantises `[rows, cols]` or `[experts, rows, cols]` to Q8_0, Q4_0 or Q4_K. The other options are `Matrix`'s."""
-    found, chosen, floats = find_format(format), choose_target(target), check_input(array, "array")
+    raw = quantized_bytes(array, check_quantizable(format), choose_target(target), thread_count(threads))
+    return Matrix(raw, format, layout, target=target, threads=threads)
+
+
+def check_quantizable(format: str) -> Format:
+    found = find_format(format)
     if format not in kernel.QUANTIZERS:
         raise ValueError(f"cannot quantise to {format}, only to {', '.join(kernel.QUANTIZERS)}")
+    return found
+
+
+def quantized_bytes(array: ArrayLike, found: Format, chosen: Target, threads: int) -> NDArray[np.uint8]:
+    floats, format = check_input(array, "array"), found.name
     if floats.ndim not in (2, 3):
         raise ValueError(f"array must have shape [rows, cols] or [experts, rows, cols], not {floats.shape}")
     if floats.shape[-1] % found.block:
@@ -28,12 +39,10 @@ def quantize(
     raw = np.empty((*floats.shape[:-1], floats.shape[-1] // found.block * found.block_bytes), np.uint8)
     blocks, failed = floats.size // found.block, np.zeros(1, np.int64)
     arguments, work = (address(floats), blocks, address(raw), address(failed)), _WORK * found.block * chosen.lanes
-    Plan([Step(kernel.quantize.address(chosen, found), 0, -(-blocks // chosen.lanes), work, arguments)]).run(
-        thread_count(threads)
-    )
+    Plan([Step(kernel.quantize.address(chosen, found), 0, -(-blocks // chosen.lanes), work, arguments)]).run(threads)
     if failed[0]:
         worst = np.unravel_index(np.argmax(np.abs(floats)), floats.shape)  # argmax counts a NaN as the largest
         raise ValueError(
             f"array{[*map(int, worst)]} is {np.asarray(array)[worst]:.3g}, which {format}'s float16 scales cannot reach"
         )
-    return Matrix(raw, format, layout, target=target, threads=threads)
+    return raw

@@ -1,5 +1,7 @@
 """NumPy arrays as the memory that kernels work on."""
 
+import mmap
+from contextlib import suppress
 from ctypes import c_void_p
 from typing import Any
 
@@ -22,3 +24,14 @@ def aligned_bytes(size: int) -> NDArray[np.uint8]:
     memory = np.empty(size + CACHE_LINE, np.uint8)
     start = -address(memory) % CACHE_LINE
     return memory[start : start + size]
+
+
+def fresh_pages(size: int) -> NDArray[np.uint8]:
+    """Zeros that take no memory until they are written to, in huge pages where the OS has them."""
+    try:
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError):
+        raise MemoryError(f"cannot allocate {size:,} bytes") from None
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
-from struct import Struct
+from struct import Struct, pack
 from time import perf_counter
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from lanewise.runtime.scheduler import MAX_ARGUMENTS, run_plan
 # Work is counted in bytes handled, where multiplying by one more token counts as handling them again.
 _WORK_FOR_A_THREAD = 1 << 19  # some microseconds: any less is done sooner alone
 _WORK_BETWEEN_RETURNS = 1 << 31  # some tens of milliseconds: Python must get to see a Ctrl-C
+_WORK_WORTH_A_WAKE = 12 * _WORK_FOR_A_THREAD  # it costs the caller a system call, and the thread is slow to arrive
 _BUSY_GAP = 200e-6  # seconds; calls that come closer together than this keep the workers awake
 _last_finish = 0.0
 
@@ -27,6 +28,12 @@ class Input(NamedTuple):
 
     number: int
     offset: int = 0
+
+    def plus(self, size: int) -> "Input":
+        return Input(self.number, self.offset + size)
+
+
+Argument = int | float | Input
 
 
 WORKSPACE = -1  # as an input's number: aligned memory that is the plan's own while it runs
@@ -44,8 +51,13 @@ class Step(NamedTuple):
     begin: int
     end: int
     work: int
-    arguments: Sequence[int | Input]
+    arguments: Sequence[Argument]
     together: int = 1
+
+
+def as_word(number: float) -> int:
+    """An integer as it is, and a float as the bits of a float32."""
+    return int.from_bytes(pack("<f", number), "little") if isinstance(number, float) else number
 
 
 @cache
@@ -60,10 +72,11 @@ def _in_pieces(step: Step) -> Iterator[Step]:
 
 
 class Plan:
-    """Steps that run in order. Whoever runs them keeps alive all the memory that they point to."""
+    """Steps that run in order. Whoever runs them keeps alive the memory that they point to, but for `tables`."""
 
-    def __init__(self, steps: Iterable[Step], inputs: int = 0, workspace: int = 0) -> None:
+    def __init__(self, steps: Iterable[Step], inputs: int = 0, workspace: int = 0, tables: object = None) -> None:
         words: list[int] = []
+        self._tables = tables
         self.kernels: set[int] = set()
         stops, work = [0], 0
         for step in (piece for whole in steps for piece in _in_pieces(whole)):
@@ -75,12 +88,15 @@ class Plan:
             grain = _WORK_FOR_A_THREAD // (step.work * step.together + 1) + 1
             words += step.kernel, step.begin, step.end, step.together, grain, len(step.arguments)
             for argument in step.arguments:  # as an index into the `rest` of `run_plan`, and an offset
-                words += (argument.number + 2, argument.offset) if isinstance(argument, Input) else (0, argument)
+                words += (
+                    (argument.number + 2, argument.offset) if isinstance(argument, Input) else (0, as_word(argument))
+                )
         self._words = np.array(words, np.int64)
         start = address(self._words)
         self._parts = [(start + 8 * a, 8 * (b - a)) for a, b in pairwise([*stops, len(words)])]
         self._pack = Struct(f"5q 8x q {inputs}q").pack  # the arguments of `run_plan`, then its `rest`
         self._run, self._workspace = _runner(), workspace
+        self._long = len(stops) > 1 or work > _WORK_WORTH_A_WAKE
 
     def run(self, threads: int, *inputs: int) -> None:
         global _last_finish
@@ -94,7 +110,7 @@ class Plan:
             memory = aligned_bytes(self._workspace)
             workspace = self._workspace, address(memory), memory
         for steps, size in self._parts:
-            eager = perf_counter() - _last_finish < _BUSY_GAP
+            eager = self._long or perf_counter() - _last_finish < _BUSY_GAP
             self._run(self._pack(POOL.address, threads, eager, steps, size, workspace[1], *inputs))
             _last_finish = perf_counter()
         if workspace[0] <= _LARGEST_SPARE:

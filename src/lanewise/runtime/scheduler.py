@@ -47,7 +47,6 @@ MAX_ARGUMENTS = 28
 _THREADS_SHIFT = 48
 _ITEMS = (1 << _THREADS_SHIFT) - 1
 _SPINS = 8192  # about 0.2 ms
-_GRAINS_WORTH_A_WAKE = 12  # waking a thread costs the caller a system call, and it is slow to arrive
 
 
 def _seat(pool: Pointer, index: Index) -> Pointer:
@@ -127,7 +126,7 @@ def _fill_in(recorded: Pointer, inputs: Pointer, step: Pointer) -> Value:
 def run_plan(
     target: Target, *, pool: Pointer, threads: Value, eager: Value, steps: Pointer, size: Value, rest: Pointer
 ) -> None:
-    """Runs the `size` bytes of `steps`. With `eager`, even a short step wakes the workers.
+    """Runs the `size` bytes of `steps`. Without `eager`, workers that are asleep are left so.
 
     `rest` has what a recorded argument can be added to: a zero, the workspace, and then the inputs.
     """
@@ -137,8 +136,7 @@ def run_plan(
         position.value += _fill_in(steps + position.value, rest, step)
         begin, end, together, grain = ((step + field).load(I64) for field in (BEGIN, END, TOGETHER, GRAIN))
         items = (end - begin + together - 1) // together  # as the tickets count them
-        grains = items // grain
-        team, shared = minimum(threads, grains), Variable(constant(I64, 0))
+        team, shared = minimum(threads, items // grain), Variable(constant(I64, 0))
         # While another caller has the pool, this one works alone.
         with when(team > 1), when((pool + BUSY).compare_and_swap(0, 1)):
             shared.value = constant(I64, 1)
@@ -150,7 +148,7 @@ def run_plan(
                 (seat + LEAST_BAND).store((grain + 3) // 4)
                 (seat + TICKET).publish(team << _THREADS_SHIFT | stop - first)
             fence()  # a worker that is falling asleep either sees its ticket, or is seen to be asleep
-            with when(eager.differs(0) | (grains >= _GRAINS_WORTH_A_WAKE)):
+            with when(eager.differs(0)):
                 for index in loop(1, team):
                     _wake(pool, _seat(pool, index))
             _take_bands(pool, 0, team)

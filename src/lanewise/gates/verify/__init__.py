@@ -27,8 +27,8 @@ def _check_format(name: str, target_names: Sequence[str], seed: int, ggml: Path 
     ]
 
 
-def _check_runtime() -> list[Report]:
-    return [disassembly.check_runtime(), disassembly.refute()]
+def _check_shared(target_names: Sequence[str]) -> list[Report]:
+    return [disassembly.check_shared([TARGETS[name] for name in target_names]), disassembly.refute()]
 
 
 def _in_own_process(subject: str, job: Job) -> list[Report]:
@@ -49,9 +49,10 @@ def verify(
 ) -> Iterator[list[Report]]:
     """Yields the reports for each format, and those for the runtime, as they finish."""
     jobs: dict[str, Job] = {name: partial(_check_format, name, targets, seed, ggml) for name in formats}
+    jobs["runtime"] = partial(_check_shared, targets)
     pool = ThreadPoolExecutor(thread_count(None))
     try:
-        running = [pool.submit(_in_own_process, *job) for job in (jobs | {"runtime": _check_runtime}).items()]
+        running = [pool.submit(_in_own_process, *job) for job in jobs.items()]
         yield from (future.result() for future in as_completed(running))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -8,7 +8,7 @@ from elftools.elf.elffile import ELFFile
 from lanewise.compiler import Kernel, Target
 from lanewise.compiler.targets import PORTABLE, TARGETS
 from lanewise.formats import FORMATS, Format
-from lanewise.gates.catalogue import kernels, routes
+from lanewise.gates.catalogue import engine_kernels, kernels, routes
 from lanewise.gates.verify.instructions import instructions
 from lanewise.gates.verify.report import Report
 from lanewise.kernels.multiply import multiply
@@ -43,10 +43,13 @@ def check(format: Format, targets: Sequence[Target]) -> Report:
     return report
 
 
-def check_runtime() -> Report:
-    report = Report("disassembly", "what every target shares")
+def check_shared(targets: Sequence[Target]) -> Report:
+    report = Report("disassembly", "the runtime and the engine")
     for kernel in (run_plan, serve, narrow):
         _inspect(report, kernel, PORTABLE, ())
+    for target in targets:
+        for kernel, options in () if target.gathers else engine_kernels():
+            _inspect(report, kernel, target, options)
     return report
 
 

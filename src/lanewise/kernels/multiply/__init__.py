@@ -1,6 +1,8 @@
 """The microkernel: panels of any format times activations, for any target and token count. A file to a precision."""
 
-from lanewise.compiler import Kernel, Pointer, Target, Value
+from typing import NamedTuple
+
+from lanewise.compiler import F32, I64, Float, Kernel, Pointer, Target, Value
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call, Output
 from lanewise.kernels.multiply.fixed import multiply_fixed
 from lanewise.kernels.multiply.floats import multiply_floats
@@ -8,7 +10,9 @@ from lanewise.kernels.multiply.int8 import multiply_int8
 from lanewise.kernels.panels.layout import BlockLayout, Layout
 from lanewise.kernels.panels.sources import Operand
 
-__all__ = ["MAX_TOKENS", "multiply"]
+__all__ = ["MAX_TOKENS", "PRODUCT_SIZE", "Product", "multiply"]
+
+PRODUCT_SIZE = 48
 
 
 @Kernel
@@ -23,6 +27,7 @@ def multiply(
     body: Pointer,
     aside: Pointer,
     blocks: Value,
+    scale: Float,
     records: Pointer,
     tokens: Value,
     out: Pointer,
@@ -31,9 +36,30 @@ def multiply(
     rows: Value,
 ) -> None:
     """An item is a panel. `unrolled` is the number of records for each block, or None for any up to MAX_TOKENS."""
-    call = Call(begin, end, Operand(body, aside, blocks), records, tokens, Output(out, out_stride, first_row, rows))
+    output = Output(out, out_stride, first_row, rows, scale)
+    call = Call(begin, end, Operand(body, aside, blocks), records, tokens, output)
     if precision == "float":
         multiply_floats(target, layout, unrolled, call)
     else:
         assert isinstance(layout, BlockLayout)
         {"int8": multiply_int8, "fixed": multiply_fixed}[precision](target, layout, unrolled, call)
+
+
+class Product(NamedTuple):
+    """A compiled `multiply` and its operands. A kernel that is given these serves every format."""
+
+    kernel: Pointer
+    body: Pointer
+    aside: Pointer
+    blocks: Value
+    scale: Value
+    records: Pointer
+
+    @staticmethod
+    def load(words: Pointer) -> "Product":
+        kernel, body, aside, records = ((words + 8 * index).load_pointer() for index in (0, 1, 2, 5))
+        return Product(kernel, body, aside, (words + 24).load(I64), (words + 32).load(F32), records)
+
+    def run(self, begin: Value, end: Value, tokens: Value, output: Output) -> None:
+        operands = self._asdict()
+        multiply.call(operands.pop("kernel"), begin, end, (), **operands, tokens=tokens, **output.arguments)

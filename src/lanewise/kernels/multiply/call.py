@@ -15,10 +15,16 @@ class Output(NamedTuple):
     stride: Value
     first_row: Value
     rows: Value
+    scale: Value | float = 1
+
+    @property
+    def arguments(self) -> dict[str, Index | Pointer]:
+        """As kernels name them."""
+        return {"out": self.start, "out_stride": self.stride, "first_row": self.first_row, "rows": self.rows}
 
     def store(self, token: Index, panel: Value, results: Value) -> None:
         """At least one of the panel's rows must be wanted."""
-        lanes = results.type.length
+        lanes, results = results.type.length, results * self.scale
         out, first = self.start + token * self.stride, panel * lanes - self.first_row
         whole = (first >= 0) & (first + lanes <= self.rows)
         with when(whole):

@@ -192,13 +192,17 @@ class ScalarLookup(Lookup):
             (staged + 8 * slot).store(reduce(or_, map(or_, words[::2], words[1::2])))
 
 
+def fits_in_registers(target: Target, codebook: Codebook) -> bool:
+    return 2 << int(codebook.indices.shape[1]) <= target.register_table_size
+
+
 def choose_lookup(target: Target, layout: BlockLayout) -> Lookup:
     codebook = layout.format.weights
     assert isinstance(codebook, Codebook)
     entries = 1 << codebook.indices.shape[1]
     if target.gathers:
         return GatherLookup(target, layout, codebook)
-    if 2 * entries <= target.register_table_size:
+    if fits_in_registers(target, codebook):
         return RegisterLookup(target, layout, codebook)
     if entries == target.register_table_size == 256 and codebook.entry_size == 4 and not layout.mapped:
         return AliasLookup(target, layout, codebook)

@@ -1,0 +1,36 @@
+"""`lanewise run`."""
+
+import sys
+
+from lanewise.cli.options import Flag, Loading, Sampling, opening
+from lanewise.cli.terminal import decode, print_stream
+from lanewise.engine.generation.options import Options
+
+
+def run(
+    model: str,
+    prompt: str | None = None,
+    /,
+    *,
+    system: str | None = None,
+    raw: Flag = False,
+    draft: str | None = None,
+    sampling: Sampling = Options(),
+    loading: Loading = Loading(),
+) -> None:
+    """Answer a prompt.
+
+    Args:
+        model: A .gguf file, a Hugging Face folder, or a hub name such as owner/repo:Q4_K_M.
+        prompt: Without it, standard input is read.
+        system: A system message.
+        raw: Continue the text, with no chat template. A model that has none always does.
+        draft: "lookup", or a smaller model, to guess tokens ahead. It changes the speed, and never the text.
+    """
+    text = decode(sys.stdin.buffer.read(), "standard input").removesuffix("\n") if prompt is None else prompt
+    if raw and system is not None:
+        raise ValueError("--system needs the chat template, which --raw leaves out")
+    loaded = loading.load(model)
+    is_chat = system is not None or (loaded.tokenizer.has_chat_template and not raw)
+    whole = [*opening(system), {"role": "user", "content": text}] if is_chat else text
+    print_stream(loaded.generate(whole, draft=loading.draft(draft), **vars(sampling)))

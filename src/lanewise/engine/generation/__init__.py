@@ -1,0 +1,1 @@
+"""From prompts to text: options, sampling, speculation and batching."""

@@ -1,0 +1,61 @@
+"""Rotary frequencies and their scalings, in decimal arithmetic: the C library's `pow` and `log` vary by platform."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Context, Decimal
+from functools import lru_cache
+from math import ceil, floor, tau
+
+import numpy as np
+
+from lanewise.engine.layers.base import Pass
+from lanewise.kernels.attention.rotary import rotations
+from lanewise.runtime import Step
+
+_DECIMAL = Context(prec=20, traps=[])
+
+
+def logarithm(x: float) -> float:
+    return float(_DECIMAL.ln(Decimal.from_float(x)))
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # of each pair of dimensions, in turns for each position
+    magnitude: float = 1.0
+
+    @staticmethod
+    @lru_cache(maxsize=16)
+    def plain(size: int, base: float) -> "Rope":
+        exponents = (Decimal.from_float(-logarithm(base) * i / size) for i in range(0, size, 2))
+        return Rope(tuple(float(_DECIMAL.exp(exponent)) / tau for exponent in exponents))
+
+    def slowed(self, divisors: Sequence[float]) -> "Rope":
+        return Rope(tuple(each / by for each, by in zip(self.frequencies, divisors, strict=True)), self.magnitude)
+
+    def _blended(self, factor: float, shares: Sequence[float]) -> "Rope":
+        """Each frequency goes its share of the way to being divided by `factor`."""
+        return self.slowed([1 / (1 - share + share / factor) for share in (min(max(s, 0), 1) for s in shares)])
+
+    def linear(self, factor: float) -> "Rope":
+        return self.slowed([factor] * len(self.frequencies))
+
+    def llama3(self, factor: float, context: int, low: float, high: float) -> "Rope":
+        """Slows the pairs that turn fewer than `low` times in the original context, and none that pass `high`."""
+        return self._blended(factor, [(high - each * context) / max(high - low, 1e-9) for each in self.frequencies])
+
+    def yarn(self, factor: float, context: int, base: float, slow: float, fast: float, truncate: bool) -> "Rope":
+        """The same idea as `llama3`, but the blend is linear in the pair's index."""
+        pairs = len(self.frequencies)
+        low, high = (pairs * logarithm(context / turns / tau) / max(logarithm(base), 1e-9) for turns in (fast, slow))
+        low, high = (floor(low), ceil(high)) if truncate else (low, high)
+        low, high = max(low, 0), min(high, 2 * pairs - 1)
+        return self._blended(factor, [(pair - low) / max(high - low, 0.001) for pair in range(pairs)])
+
+    def record(self, run: Pass) -> None:
+        """Leaves each token's rotation in `run.shared[self]`."""
+        if self not in run.shared:
+            pairs = len(self.frequencies)
+            run.shared[self] = out = run.room(8 * pairs * run.tokens)
+            arguments = run.last_tokens(run.tokens), run.constant(np.array(self.frequencies)), self.magnitude, out
+            run.add(Step(rotations.address(run.target, pairs), 0, run.tokens, 256 * pairs, arguments))

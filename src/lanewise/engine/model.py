@@ -1,0 +1,212 @@
+"""`Model`: what `load` returns."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from numbers import Integral
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lanewise.engine.generation.batching import run_replies
+from lanewise.engine.generation.drafts import Draft, DraftModel, Lookup
+from lanewise.engine.generation.options import Options, check_number
+from lanewise.engine.generation.reply import ContextError, Reply
+from lanewise.engine.generation.sampling import Sampler
+from lanewise.engine.network import Feed, History, Network
+from lanewise.engine.softmax import log_probabilities
+from lanewise.text import Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | NDArray[np.integer] | Messages
+_PROBE = "def f(x):\n    return 'Größe: 1234' # 你好"  # two vocabularies that agree on this are taken to be the same
+
+
+class Description(NamedTuple):
+    source: str
+    architecture: str
+    layout: str
+    nbytes: int
+    context: int
+
+
+class Model:
+    """A language model. Several Python threads may use one at once."""
+
+    def __init__(self, network: Network, tokenizer: Tokenizer | None, description: Description) -> None:
+        self._network, self._tokenizer = network, tokenizer
+        self.source, self.architecture, self.layout, self.nbytes, self.context = description
+        self.vocabulary, self.threads, self.target = network.vocabulary, network.threads, network.target.name
+        self._spare = deque[History](maxlen=1)  # the last reply's, whose start the next prompt often shares
+
+    def __repr__(self) -> str:
+        return (
+            f"<Model {self.source!r}: {self.architecture}, {self.nbytes / 1e6:,.0f} MB, {self.layout}, {self.target}>"
+        )
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ValueError(f"{self.source} has no tokenizer, so it can only score token ids")
+        return self._tokenizer
+
+    def tokenize(self, text: str, *, bos: bool | None = None, special: bool = False) -> list[int]:
+        """Starts with a BOS if the model wants one. Text that spells a control token stays text, unless `special`."""
+        return self.tokenizer.encode(text, bos=bos, special=special)
+
+    def tokenize_chat(self, messages: Messages, **variables: Any) -> list[int]:
+        """A conversation through the chat template, which also gets `variables`, such as `tools`."""
+        return self.tokenizer.encode_chat(messages, **variables)
+
+    def detokenize(self, tokens: ArrayLike, *, special: bool = False) -> str:
+        """Control tokens are left out, unless `special`."""
+        return self.tokenizer.decode(self._check_ids(tokens), special=special)
+
+    def logits(self, tokens: Prompt) -> NDArray[np.float32]:
+        """`[len(tokens), vocabulary]`: row i is for the token that follows token i."""
+        return self._each_position(self._tokens(tokens), self.vocabulary, None)
+
+    def hidden_states(self, tokens: Prompt, layer: int = -1) -> NDArray[np.float32]:
+        """`[len(tokens), size]`, numbered as in transformers: 0 is the embeddings, and the last is after the norm."""
+        blocks = len(self._network.layers.blocks)
+        check_number("layer", layer, Integral, -blocks - 1, blocks)
+        return self._each_position(self._tokens(tokens), self._network.size, int(layer) % (blocks + 1))
+
+    def log_probabilities(self, tokens: Prompt, first: int = 1) -> NDArray[np.float32]:
+        """The natural logarithm of the probability of each of `tokens[first:]`, given those before it."""
+        check_number("first", first, Integral, 1)
+        ids, network, parts = self._tokens(tokens), self._network, [np.empty(0, np.float32)]
+        for start, feed in self._feeds(ids[:-1] if first < len(ids) else [], first - 1):
+            stop = start + len(feed.tokens) + 1
+            wanted = ids[stop - feed.outputs : stop]
+            parts.append(log_probabilities(network.target, network.forward([feed]), wanted, network.threads))
+        return np.concatenate(parts)
+
+    def generate(
+        self, prompt: Prompt, *, draft: Model | Literal["lookup"] | None = None, **options: Any
+    ) -> Iterator[str]:
+        """Continues a text or some tokens, giving the new text piece by piece.
+
+        Args:
+            prompt: text, token ids, or messages as for `chat`.
+            draft: where guesses at the next tokens come from: "lookup" for the text so far, or a smaller model with
+                the same vocabulary. It changes the speed, and never the text.
+            options: max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed and stop.
+        """
+        return _text_of(self._run([self._reply(prompt, Options(**options))], 1, draft))
+
+    def chat(self, messages: Messages, **options: Any) -> Iterator[str]:
+        """`generate`, for the next turn after messages such as `{"role": "user", "content": "Hello"}`."""
+        return self.generate(self.tokenize_chat(messages), **options)
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        batch: int = 16,
+        draft: Model | Literal["lookup"] | None = None,
+        **options: Any,
+    ) -> list[str]:
+        """Each prompt's text, just as `generate` gives it, with up to `batch` of them in each pass."""
+        if isinstance(prompts, str):
+            raise TypeError("prompts must be a list of prompts, not one str")
+        check_number("batch", batch, Integral, 1)
+        checked, texts = Options(**options), dict[Reply, list[str]]()
+        for index, prompt in enumerate(prompts):
+            try:
+                texts[self._reply(prompt, checked)] = []
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"prompt {index}: {error}") from None
+        for reply, text in self._run(texts, batch, draft):
+            texts[reply].append(text)
+        results = ["".join(pieces) for pieces in texts.values()]
+        for index, reply in enumerate(texts):
+            if reply.error:
+                failure = type(reply.error)(f"prompt {index}: {reply.error}")
+                failure.texts = results  # type: ignore[attr-defined]
+                raise failure
+        return results
+
+    def _check_ids(self, tokens: Any) -> list[int]:
+        ids = np.asarray(tokens)
+        if ids.size and ids.dtype.kind not in "iu":
+            raise TypeError(f"tokens must be integers, not {ids.dtype if ids.ndim else type(tokens).__name__}")
+        if ids.ndim != 1:
+            raise ValueError(f"tokens must be one list of integers, not of shape {ids.shape}")
+        if (outside := ids[(ids < 0) | (ids >= self.vocabulary)]).size:
+            raise ValueError(f"token {outside[0]} is outside the vocabulary of {self.vocabulary:,}")
+        return list(ids.tolist())
+
+    def _tokens(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = self.tokenize(prompt)
+        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            prompt = self.tokenize_chat(prompt)
+        if len(ids := self._check_ids(prompt)) > self.context:
+            raise ContextError(f"{len(ids):,} tokens do not fit in the context of {self.context:,}")
+        return ids
+
+    def _feeds(self, ids: list[int], first_output: int) -> Iterator[tuple[int, Feed]]:
+        """A new sequence, a pass at a time, each with its position."""
+        history, batch = self._network.new_history(), self._network.batch
+        history.reserve(len(ids))
+        for start in range(0, len(ids), batch):
+            piece = ids[start : start + batch]
+            yield start, Feed(history, piece, min(max(start + len(piece) - first_output, 0), len(piece)))
+
+    def _each_position(self, ids: list[int], size: int, depth: int | None) -> NDArray[np.float32]:
+        out = np.empty((len(ids), size), np.float32)
+        for start, feed in self._feeds(ids, 0):
+            self._network.forward([feed], depth, out[start:])
+        return out
+
+    def _reply(self, prompt: Prompt, options: Options) -> Reply:
+        if not (ids := self._tokens(prompt)):
+            raise ValueError("the prompt is empty, and the model needs a token to start from")
+        return Reply(ids, options, Sampler(options, self._network.target), self.tokenizer, self.context)
+
+    def _run(self, replies: Iterable[Reply], batch: int, draft: object) -> Iterator[tuple[Reply, str]]:
+        if isinstance(draft, Model):
+            if draft.tokenize(_PROBE, bos=False) != self.tokenize(_PROBE, bos=False):
+                raise ValueError(f"the draft model {draft.source} does not have the vocabulary of {self.source}")
+        elif draft not in (None, "lookup"):
+            raise ValueError(f"draft must be 'lookup', a loaded model or None, not {draft!r}")
+        return run_replies(self._network, replies, batch, partial(self._started, draft))
+
+    @contextmanager
+    def _started(self, source: object, reply: Reply) -> Iterator[None]:
+        with ExitStack() as leases:
+            history = leases.enter_context(self._history())
+            draft: Draft | None = Lookup() if source == "lookup" else None
+            if isinstance(source, Model):
+                draft = DraftModel(
+                    source._network, leases.enter_context(source._history()), source.context, reply.sampler
+                )
+            reply.start(history, draft, self.vocabulary)
+            try:
+                yield
+            finally:
+                reply.stop()
+
+    @contextmanager
+    def _history(self) -> Iterator[History]:
+        try:
+            history = self._spare.pop()
+        except IndexError:
+            history = self._network.new_history()
+        try:
+            yield history
+        finally:
+            self._spare.append(history)
+
+
+def _text_of(progress: Iterator[tuple[Reply, str]]) -> Iterator[str]:
+    for reply, text in progress:
+        if text:
+            yield text
+        if reply.error:
+            raise reply.error

@@ -1,0 +1,47 @@
+"""The safetensors files of a Hugging Face folder."""
+
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from lanewise.files.errors import ModelFileError, refuse_placeholder
+from lanewise.files.json import read_json
+from lanewise.files.mapping import map_file
+from lanewise.files.stored import Stored
+
+_ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2}
+
+
+def read_safetensors(folder: Path) -> dict[str, Stored]:
+    index, names = folder / "model.safetensors.index.json", ["model.safetensors"]
+    if index.exists() and not (folder / names[0]).exists():
+        places = read_json(index).get("weight_map")
+        if not isinstance(places, dict) or not all(isinstance(n, str) and n == Path(n).name for n in places.values()):
+            raise ModelFileError(f"the weight_map of {index} must give each tensor the name of a file in that folder")
+        names = sorted(set(places.values()))
+    return {tensor.name: tensor for name in names for tensor in _read_file(folder / name)}
+
+
+def _read_file(path: Path) -> list[Stored]:
+    """The library checks the header. It would copy each tensor, and has no BF16 for NumPy, so the views are ours."""
+    from safetensors import SafetensorError, safe_open
+
+    if not path.is_file():
+        raise ModelFileError(f"{path} is missing")
+    data, tensors = map_file(path), []
+    try:
+        refuse_placeholder(data[:512])
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            entries = [(name, each.get_dtype(), tuple(each.get_shape()) or (1,)) for name, each in slices.items()]
+    except (SafetensorError, ModelFileError) as error:
+        raise ModelFileError(f"cannot open {path}: {error}") from None
+    rest = np.frombuffer(data, np.uint8)[8 + int.from_bytes(data[:8], "little") :]  # the tensors, with no gaps
+    for name, format, shape in entries:
+        if format not in _ITEM_SIZES:
+            raise ModelFileError(f"the tensor {name!r} of {path} is {format}, and not {' or '.join(_ITEM_SIZES)}")
+        size = prod(shape) * _ITEM_SIZES[format]
+        tensors.append(Stored.of(name, format, shape, rest[:size].reshape(*shape[:-1], -1) if size else rest[:0]))
+        rest = rest[size:]
+    return tensors

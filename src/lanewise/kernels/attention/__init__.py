@@ -1,0 +1,1 @@
+"""Attention: the cache's layout, rotary positions, storing keys and values, and reading them back."""

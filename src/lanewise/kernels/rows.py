@@ -1,0 +1,137 @@
+"""What a network does to each token's row of float32 between its products. An item is a row."""
+
+from collections.abc import Callable
+
+from lanewise.compiler import (
+    F32,
+    F64,
+    Float,
+    Index,
+    Kernel,
+    Pointer,
+    Target,
+    Type,
+    Value,
+    Variable,
+    constant,
+    loop,
+    maximum,
+    pieces,
+    square_root,
+)
+from lanewise.kernels.activations.records import largest
+from lanewise.kernels.dequantize import dequantize
+from lanewise.kernels.elementary import softmax_weight, tanh
+from lanewise.kernels.tokens import Token
+
+WIDTH = 16  # floats are added up as this many running sums on every target, so that the bits are the same
+
+
+def add_lanes(vector: Value) -> Value:
+    while (half := vector.type.length // 2) > 0:
+        vector = vector.shuffle(range(half)) + vector.shuffle(range(half, 2 * half))
+    return vector
+
+
+def _padded(vector: Value, filler: float) -> Value:
+    """Lengthened to WIDTH."""
+    length = vector.type.length
+    if length == 1:
+        vector, length = vector.splat(2).shuffle([0, 2], constant(vector.type[2], filler)), 2
+    return vector.shuffle((min(i, length) for i in range(WIDTH)), constant(vector.type, filler))
+
+
+def _total(size: int, type: Type, term: Callable[[Index, int], Value]) -> Value:
+    """The sum of `term(first, length)` over a row."""
+    sums = Variable(constant(type[WIDTH], 0))
+    for first, length in pieces(size, WIDTH):
+        sums.value += _padded(term(first, length), 0)
+    return add_lanes(sums.value)
+
+
+def _load(row: Pointer, first: Index, length: int) -> Value:
+    return (row + 4 * first).load(F32[length])
+
+
+def normalize_row(size: int, x: Pointer, weight: Pointer, epsilon: Value, out: Pointer) -> None:
+    """RMS norm. `out` may be `x`."""
+    squares = _total(size, F32, lambda first, length: (piece := _load(x, first, length)) * piece)
+    factor = 1.0 / square_root(squares / size + epsilon)
+    for first, length in pieces(size, WIDTH):
+        (out + 4 * first).store(_load(x, first, length) * factor * _load(weight, first, length))
+
+
+@Kernel
+def normalize(
+    target: Target, size: int, *, begin: Value, end: Value, x: Pointer, weight: Pointer, epsilon: Float, out: Pointer
+) -> None:
+    for row in loop(begin, end):
+        normalize_row(size, x + row * 4 * size, weight, epsilon, out + row * 4 * size)
+
+
+@Kernel
+def add_scaled(
+    target: Target, size: int, *, begin: Value, end: Value, x: Pointer, term: Pointer, stride: Value, scale: Float
+) -> None:
+    """`x += term * scale`. With a `stride` of 0, `term` is a bias."""
+    for row in loop(begin, end):
+        own, added = x + row * 4 * size, term + row * stride
+        for first, length in pieces(size, WIDTH):
+            (own + 4 * first).store(_load(own, first, length) + _load(added, first, length) * scale)
+
+
+@Kernel
+def embed(
+    target: Target,
+    size: int,
+    *,
+    begin: Value,
+    end: Value,
+    tokens: Pointer,
+    kernel: Pointer,
+    body: Pointer,
+    aside: Pointer,
+    blocks: Value,
+    scale: Float,
+    out: Pointer,
+) -> None:
+    """Each token's row of a packed matrix, which `kernel` dequantises."""
+    for index in loop(begin, end):
+        row, own = Token.load(tokens, index).id, out + index * 4 * size
+        panel = row // target.lanes
+        dequantize.call(kernel, panel, panel + 1, body=body, aside=aside, blocks=blocks, out=own, first_row=row, rows=1)
+        for first, length in pieces(size, WIDTH):
+            (own + 4 * first).store(_load(own, first, length) * scale)
+
+
+@Kernel
+def soft_cap(target: Target, size: int, *, begin: Value, end: Value, x: Pointer, cap: Float) -> None:
+    for row in loop(begin, end):
+        own = x + row * 4 * size
+        for first, length in pieces(size, WIDTH):
+            (own + 4 * first).store(tanh(_load(own, first, length) / cap) * cap)
+
+
+def exponentiate_row(size: int, x: Pointer, factor: Value | float, out: Pointer) -> tuple[Value, Value]:
+    """`out = 2 ** ((x - peak) * factor)`. Returns the peak, and the sum in float64. `out` may be `x`."""
+    peaks = Variable(constant(F32[WIDTH], -float("inf")))
+    for first, length in pieces(size, WIDTH):
+        peaks.value = maximum(_padded(_load(x, first, length), -float("inf")), peaks.value)
+    peak = largest(peaks.value)
+
+    def weights(first: Index, length: int) -> Value:
+        (out + 4 * first).store(piece := softmax_weight((_load(x, first, length) - peak) * factor))
+        return piece.to(F64)
+
+    return peak, _total(size, F64, weights)
+
+
+@Kernel
+def exponentiate(
+    target: Target, size: int, *, begin: Value, end: Value, x: Pointer, factor: Float, out: Pointer, found: Pointer
+) -> None:
+    """A softmax without its division. `found` gets each row's peak and sum, as float64."""
+    for row in loop(begin, end):
+        peak, total = exponentiate_row(size, x + row * 4 * size, factor, out + row * 4 * size)
+        (found + 16 * row).store(peak.to(F64))
+        (found + 16 * row + 8).store(total)

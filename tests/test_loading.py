@@ -1,0 +1,204 @@
+import json
+import shutil
+
+import huggingface_hub
+import numpy as np
+import pytest
+import tiny
+
+import lanewise as lw
+from lanewise.engine import storage
+from lanewise.gates.weights import random_weights
+
+TOKENS = list(range(40))
+
+
+@pytest.fixture
+def changed(tmp_path):
+    """A tiny model's file, with some settings and tensors replaced. None removes one."""
+
+    def write(settings={}, tensors={}, name="llama", architecture=None, **options):  # noqa: B006
+        own, metadata, stored = tiny.gguf_parts(name)
+        metadata |= {f"{own}.{key}": value for key, value in settings.items()}
+        kept = (
+            {key: value for key, value in each.items() if value is not None} for each in (metadata, stored | tensors)
+        )
+        return tiny.write_gguf(tmp_path / "modèle 模型.gguf", architecture or own, *kept, **options)
+
+    return write
+
+
+@pytest.fixture
+def expected(tiny_file):
+    return lw.load(tiny_file("llama")).logits(TOKENS)
+
+
+def test_any_shard_opens_them_all(changed, expected):
+    shards = sorted(changed(split_max_tensors=len(tiny.gguf_parts("llama")[2]) // 3 + 1).parent.glob("*.gguf"))
+    assert len(shards) == 3
+    for source in *shards, shards[0].parent:
+        assert np.array_equal(lw.load(source).logits(TOKENS), expected)
+    shards[1].unlink()
+    with pytest.raises(lw.ModelFileError, match=r"00002-of-00003\.gguf is missing"):
+        lw.load(shards[2])
+    with pytest.raises(lw.ModelFileError, match="one of 3 shards"):
+        lw.load(shards[0].rename(shards[0].with_name("renamed.gguf")))
+
+
+def test_version_2_is_the_same(changed, expected):
+    with (path := changed()).open("r+b") as file:
+        file.seek(4)
+        file.write(b"\2")
+    assert np.array_equal(lw.load(str(path)).logits(TOKENS), expected)
+
+
+def test_counts_may_be_listed_for_each_block(changed, expected):
+    metadata = tiny.gguf_parts("llama")[1]
+    keys = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
+    path = changed({key: [metadata[f"llama.{key}"]] * metadata["llama.block_count"] for key in keys})
+    assert np.array_equal(lw.load(path).logits(TOKENS), expected)
+
+
+def test_tied_embeddings_are_held_once(tiny_file):
+    tensors = tiny.gguf_parts("llama_tied")[2]
+    matrices = sum(values.nbytes for values in tensors.values() if values.ndim == 2)
+    assert matrices <= lw.load(tiny_file("llama_tied")).nbytes < matrices + tensors["token_embd.weight"].nbytes / 4
+
+
+def test_the_file_can_go_once_it_is_loaded(changed, expected):
+    model = lw.load(path := changed())
+    path.write_bytes(b"")
+    assert np.array_equal(model.logits(TOKENS), expected)
+
+
+def test_each_tensor_has_its_own_kernel_and_the_layout_follows_the_memory(changed, rng, monkeypatch):
+    formats, raws, floats = ["IQ3_S", "IQ2_S", "Q4_K", "Q6_K", "IQ4_NL", "F32"] * 3, {}, {}
+    for key, values in tiny.gguf_parts("wide")[2].items():
+        if values.ndim == 2:
+            raws[key] = tuple(random_weights(formats.pop(), *values.shape, rng))
+            dequantized = lw.Matrix(*raws[key]).dequantize()
+            raws[key.replace("weight", "scale")] = scale = np.float32([0.5 * values.std() / dequantized.std()])
+            floats[key] = dequantized * scale
+    reference, path = lw.load(changed(tensors=floats, name="wide")).logits(TOKENS), changed(tensors=raws, name="wide")
+    compact = lw.load(path, layout="compact")
+    assert np.linalg.norm(compact.logits(TOKENS) - reference) < 0.05 * np.linalg.norm(reference)
+    for share, layout in (10, "expanded"), (1.5, "compact"), (0.9, "mapped"):
+        monkeypatch.setattr(storage, "free_memory", lambda: share * compact.nbytes)
+        model = lw.load(path, target="portable")
+        assert model.layout == layout
+        assert np.array_equal(model.logits(TOKENS), compact.logits(TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architecture": "mamba"}, "architecture 'mamba'"),
+        ({"settings": {"attention.max_alibi_bias": 8.0}}, "setting attention.max_alibi_bias"),
+        ({"settings": {"rope.scaling.type": "longrope"}}, "rope.scaling.type is 'longrope'"),
+        ({"settings": {"rope.dimension_count": 8}}, "rope.dimension_count is 8"),
+        ({"settings": {"attention.causal": False}}, "attention.causal"),
+        ({"settings": {"embedding_length": None}}, "lacks the setting embedding_length"),
+        ({"settings": {"embedding_length": "wide"}}, "embedding_length is 'wide'"),
+        ({"settings": {"block_count": 1}}, "no use for its tensor 'blk.1"),
+        ({"settings": {"block_count": 1 << 30}}, "block_count"),
+        ({"settings": {"feed_forward_length": 32}}, "'blk.0.ffn_gate.weight' has shape"),
+        ({"settings": {"attention.head_count_kv": 7}}, "must be a multiple"),
+        ({"settings": {"expert_used_count": 9}, "name": "mixtral"}, "expert_used_count is 9"),
+        ({"tensors": {"blk.0.ffn_up.bias": np.zeros(4, np.float32)}}, "no use for its tensor 'blk.0.ffn_up.bias'"),
+        ({"tensors": {"output_norm.weight": None}}, "lacks the tensor 'output_norm.weight'"),
+        ({"tensors": {"output.scale": np.ones(2, np.float32)}}, "'output.scale' has shape"),
+    ],
+)
+def test_what_cannot_be_run_is_refused_by_name(changed, change, message):
+    with pytest.raises(lw.ModelFileError, match=message):
+        lw.load(changed(**change))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
+        ({"hidden_act": "relu"}, "hidden_act=relu"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"rope_parameters": 5}, "wrong type"),
+    ],
+)
+def test_a_folder_that_cannot_be_run_is_refused_by_name(change, message, tmp_path):
+    config = tiny.save_folder("llama", tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(lw.ModelFileError, match=message):
+        lw.load(tmp_path)
+
+
+def test_a_folder_with_no_tokenizer_scores_and_one_with_no_weights_says_why(tmp_path, expected):
+    (tiny.save_folder("llama", tmp_path) / "tokenizer.json").unlink()
+    model = lw.load(tmp_path)
+    np.testing.assert_allclose(model.logits(TOKENS), expected, atol=1e-2)
+    with pytest.raises(ValueError, match="has no tokenizer"):
+        model.generate("Hello")
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(lw.ModelFileError, match="git lfs pull"):
+        lw.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"context": 513}, ValueError, "at most 512"),
+        ({"context": 0}, ValueError, "context must be"),
+        ({"quantize": "IQ3_S"}, ValueError, "cannot quantise to IQ3_S"),
+        ({"layout": "tight"}, ValueError, "unknown layout"),
+        ({"threads": "2"}, TypeError, "threads must be"),
+    ],
+)
+def test_bad_options(tiny_file, options, error, message):
+    with pytest.raises(error, match=message):
+        lw.load(tiny_file("llama"), **options)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in for the hub: the folder that it serves, and the one that downloads go to."""
+    served, cached = tmp_path / "served", tmp_path / "cached"
+    served.mkdir()
+
+    def list_files(repo):
+        return [path.name for path in served.iterdir()]
+
+    def download(repo, allow_patterns, local_files_only=False):
+        if local_files_only and not cached.exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError(repo)
+        cached.mkdir(exist_ok=True)
+        for name in allow_patterns:
+            shutil.copy(served / name, cached)
+        return str(cached)
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    return served, cached
+
+
+def test_a_hub_name_fetches_only_the_file_that_it_names(hub, tiny_file):
+    served, cached = hub
+    for name in "tiny-BF16", "tiny-F16", "tiny-Q4_K_M", "mmproj-F16":
+        shutil.copy(tiny_file("llama"), served / f"{name}.gguf")
+    lw.load("owner/repo:f16")
+    assert [path.name for path in cached.iterdir()] == ["tiny-F16.gguf"]
+    lw.load("owner/repo")
+    assert sorted(path.name for path in cached.iterdir()) == ["tiny-F16.gguf", "tiny-Q4_K_M.gguf"]
+    with pytest.raises(ValueError, match=r"ends in Q8_0\. It has tiny-BF16\.gguf, tiny-F16\.gguf, tiny-Q4_K_M\.gguf$"):
+        lw.load("owner/repo:Q8_0")
+    shutil.rmtree(served)
+    assert lw.load("owner/repo:F16").architecture == "llama", "the cache serves when the hub does not"
+    shutil.rmtree(cached)
+    with pytest.raises(OSError, match="the hub cannot give it"):
+        lw.load("owner/repo")
+    with pytest.raises(FileNotFoundError):
+        lw.load("models/typo.gguf")
+
+
+def test_a_quant_that_the_hub_lacks_is_made_from_safetensors(hub):
+    folder = tiny.save_folder("llama", hub[0])
+    assert lw.load("owner/repo:Q8_0").nbytes == lw.load(folder, quantize="Q8_0").nbytes < lw.load("owner/repo").nbytes
