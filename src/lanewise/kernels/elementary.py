@@ -2,7 +2,7 @@
 
 from math import factorial, log, pi, sqrt
 
-from lanewise.compiler import F32, I32, Value, constant, maximum, minimum, select
+from lanewise.compiler import F32, I32, Target, Value, constant, maximum, minimum, select
 
 ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer, ties to even, in a float32's low bits
 _LOG_2_HIGH = 355 / 512  # so short that its product with any exponent is exact
@@ -62,11 +62,10 @@ def two_to_the_whole(shifted: Value) -> Value:
     return (shifted.view(I32) + 127 << 23).view(F32)
 
 
-def softmax_weight(x: Value) -> Value:
+def softmax_weight(target: Target, x: Value) -> Value:
     """2 to the power `x`, for x up to 1, within 3 units in the last place. A NaN stays one."""
     shifted = x + ROUNDER
-    rest = x - (shifted - ROUNDER)
-    series = rest * (log(2) ** 6 / factorial(6))
-    for order in range(5, 0, -1):
-        series = (series + log(2) ** order / factorial(order)) * rest
-    return select(x < NEGLIGIBLE, constant(x.type, 0), (series + 1.0) * two_to_the_whole(shifted))
+    rest, series = x - (shifted - ROUNDER), constant(x.type, log(2) ** 6 / factorial(6))
+    for order in range(5, -1, -1):
+        series = target.fma(series, rest, constant(x.type, log(2) ** order / factorial(order)))
+    return select(x < NEGLIGIBLE, constant(x.type, 0), series * two_to_the_whole(shifted))

@@ -25,7 +25,7 @@ def choose_experts(
     """
     for token in loop(begin, end):
         own = logits + token * 4 * experts
-        _, total = exponentiate_row(experts, own, log2(e), own)
+        _, total = exponentiate_row(target, experts, own, log2(e), own)
         bits, shares = Array(I32, 0, own), Array(F32, 0, weights + token * 4 * k)
         chosen = Variable(constant(F32, 0))
         for slot in loop(k):

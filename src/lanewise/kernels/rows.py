@@ -112,7 +112,7 @@ def soft_cap(target: Target, size: int, *, begin: Value, end: Value, x: Pointer,
             (own + 4 * first).store(tanh(_load(own, first, length) / cap) * cap)
 
 
-def exponentiate_row(size: int, x: Pointer, factor: Value | float, out: Pointer) -> tuple[Value, Value]:
+def exponentiate_row(target: Target, size: int, x: Pointer, factor: Value | float, out: Pointer) -> tuple[Value, Value]:
     """`out = 2 ** ((x - peak) * factor)`. Returns the peak, and the sum in float64. `out` may be `x`."""
     peaks = Variable(constant(F32[WIDTH], -float("inf")))
     for first, length in pieces(size, WIDTH):
@@ -120,7 +120,7 @@ def exponentiate_row(size: int, x: Pointer, factor: Value | float, out: Pointer)
     peak = largest(peaks.value)
 
     def weights(first: Index, length: int) -> Value:
-        (out + 4 * first).store(piece := softmax_weight((_load(x, first, length) - peak) * factor))
+        (out + 4 * first).store(piece := softmax_weight(target, (_load(x, first, length) - peak) * factor))
         return piece.to(F64)
 
     return peak, _total(size, F64, weights)
@@ -132,6 +132,6 @@ def exponentiate(
 ) -> None:
     """A softmax without its division. `found` gets each row's peak and sum, as float64."""
     for row in loop(begin, end):
-        peak, total = exponentiate_row(size, x + row * 4 * size, factor, out + row * 4 * size)
+        peak, total = exponentiate_row(target, size, x + row * 4 * size, factor, out + row * 4 * size)
         (found + 16 * row).store(peak.to(F64))
         (found + 16 * row + 8).store(total)

@@ -35,7 +35,6 @@ class Target:
     lanes = 8  # rows in a panel
     unrolled_tokens = 1  # up to here, each token count has a kernel of its own; above it they share one
     interleaved_tokens = 1  # whose sums advance in turn, to hide each other's latency
-    long_run = 8  # vectors in a run whose latency is worth hiding even in a loop over tokens
     centred_runs: tuple[Run, ...] = (
         Run(4, 32),
         Run(2, 64),

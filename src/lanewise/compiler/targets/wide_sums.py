@@ -8,8 +8,6 @@ from lanewise.compiler.values import Value
 class WideSums(Target):
     """A run's sum is one int32 in each lane."""
 
-    long_run = 4
-
     def scale_operand(self, pair: Value, which: int) -> Value:
         return pair.view(I32) << 16 - 16 * which >> 16
 

@@ -181,7 +181,7 @@ class _Queries:
         peak = maximum(round_to_even(largest(reduce(maximum, (scores[part] for part in parts)))), before)
         shrink = select(before - peak >= NEGLIGIBLE, two_to_the_whole(before - peak + ROUNDER), 0)
         for part in parts:
-            scores[part] = softmax_weight(scores[part] - peak)
+            scores[part] = softmax_weight(self.target, scores[part] - peak)
         self.peaks[index] = peak
         self.totals[index] = self.totals[index] * shrink + reduce(add, (scores[part] for part in parts))
         return shrink

@@ -1,20 +1,65 @@
 """The `int8` precision: exact sums within a block, and blocks added in column order by FMA."""
 
-from lanewise.compiler import F32, Array, Target, each, loop
+from collections.abc import Iterable
+
+from lanewise.compiler import F32, Array, Target, loop, minimum, select
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call
-from lanewise.kernels.multiply.sums import Summer
+from lanewise.kernels.multiply.sums import Summer, Sums
 from lanewise.kernels.panels.layout import BlockLayout
+from lanewise.kernels.panels.sources import Place
+
+_BAND = 8  # panels
+_STRETCH = 256  # columns, whose records for 64 tokens fit in 32 KiB
 
 
 def multiply_int8(target: Target, layout: BlockLayout, unrolled: int | None, call: Call) -> None:
-    count, results = unrolled or call.tokens, Array(target.vector(F32), unrolled or MAX_TOKENS)
-    summer = Summer(target, layout, call, count)
+    summer = Summer(target, layout, call, unrolled or call.tokens)
+    if unrolled:
+        _by_panel(target, summer, unrolled, call)
+    else:
+        _by_band(target, summer, call)
+
+
+def _add(target: Target, results: Array, sums: Iterable[Sums]) -> None:
+    for token, (values, *offsets), (d, *dmin), scale in sums:
+        result = target.fma(values.to(F32), d * scale, results[token])
+        results[token] = target.fma(-offsets[0].to(F32), dmin[0] * scale, result) if dmin else result
+
+
+def _by_panel(target: Target, summer: Summer, tokens: int, call: Call) -> None:
+    """Few tokens: the weights are read as one stream, and the results stay in registers."""
+    results = Array(target.vector(F32), tokens)
     for panel in loop(call.begin, call.end):
-        for token in each(count):
+        for token in range(tokens):
             results[token] = 0
-        for token, (values, *offsets), (d, *dmin), scale in summer.panel(panel):
-            result = target.fma(values.to(F32), d * scale, results[token])
-            results[token] = target.fma(-offsets[0].to(F32), dmin[0] * scale, result) if dmin else result
-        finished = Array.of([results[token] for token in range(unrolled)]) if unrolled else results
-        for token in loop(count):
-            call.output.store(token, panel, finished[token])
+        _add(target, results, summer.panel(panel))
+        finished = Array.of([results[token] for token in range(tokens)])
+        for index in loop(tokens):
+            call.output.store(index, panel, finished[index])
+
+
+def _by_band(target: Target, summer: Summer, call: Call) -> None:
+    """Many tokens: a band of panels passes over each stretch of the activations while that is in the nearest cache.
+
+    Results then go out in runs. A vector at a time would be slow where tokens lie a power of two apart.
+    """
+    band, length, blocks = _BAND, _STRETCH // summer.format.block, call.matrix.blocks
+    results = Array(target.vector(F32), band * MAX_TOKENS)
+    for index in loop((call.end - call.begin + band - 1) // band):
+        first = call.begin + index * band
+        stop = minimum(first + band, call.end)
+        for place in loop((stop - first) * call.tokens):
+            results[place] = 0
+        for stretch in loop((blocks + length - 1) // length):
+            start, end = stretch * length, minimum((stretch + 1) * length, blocks)
+            for panel in loop(first, stop):
+                in_stretch, in_band = panel + 1 < stop, end < blocks
+                then = Place(
+                    select(in_stretch, panel + 1, select(in_band, first, minimum(stop, call.end - 1))),
+                    select(in_stretch, start, select(in_band, end, 0)),
+                )
+                sums = summer.stretch(Place(panel, start), end, then, jumps=True)
+                _add(target, results.after((panel - first) * call.tokens), sums)
+        for token in loop(call.tokens):
+            for panel in loop(first, stop):
+                call.output.store(token, panel, results[(panel - first) * call.tokens + token])

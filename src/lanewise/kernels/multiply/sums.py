@@ -4,21 +4,27 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
 from lanewise.compiler import (
     F32,
+    I8,
     I16,
     I32,
+    I64,
     Array,
     Index,
     Pointer,
     Target,
     Value,
+    coerce,
     constant,
     each,
     in_batches,
     loop,
     minimum,
     select,
+    table,
 )
 from lanewise.kernels.activations.records import RECORD_SIZE, SCALE, STARTS, SUMS
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call
@@ -28,7 +34,8 @@ from lanewise.kernels.panels.reader import Reader
 from lanewise.kernels.panels.sources import Place
 
 _CHUNK = 32
-Weights = Callable[[Value, Value], Value]  # a vector of them: adds its products with some activations to a partial sum
+# A vector of them. It takes each token's partial sum and activations, and gives the sums with its products added.
+Weights = Callable[[Iterator[tuple[Value, Value]]], list[Value]]
 
 
 def unrolled_tokens(target: Target, layout: Layout) -> int:
@@ -54,22 +61,32 @@ class Summer:
         self.reader = Reader(target, layout, call.matrix, Place(call.begin, 0))
         self.encoding = choose_encoding(self.target, self.format)
         self.zero = constant(self.target.vector(I32), 0)
-        self.batch = min(self.target.interleaved_tokens, max(2, self.encoding.run.vectors))
-        if layout.has_indices and count == 8:
+        lone_products = isinstance(count, Value) and self.encoding.run.vectors == 1
+        # Inverting costs a correction, worth about a token, for each block.
+        self.inverts = lone_products and self.encoding.signed and self.format.sub_block == self.format.block == _CHUNK
+        self.batch = min(target.interleaved_tokens, max(2, self.encoding.run.vectors))
+        if lone_products:
+            self.batch = target.interleaved_tokens if self.inverts else 1  # the loop's turns overlap by themselves
+        elif layout.has_indices and count == 8:
             self.batch = min(self.batch, 3)  # two batches of 4 spill what the lookups keep in registers
-        if isinstance(count, Value) and self.encoding.run.vectors < self.target.long_run:
-            self.batch = 1  # the loop's turns overlap by themselves
         self.totals = Array(self.zero.type, MAX_TOKENS if isinstance(count, Value) else count)
         for token in each(count):
             self.totals[token] = self.zero
 
     def panel(self, panel: Value) -> Iterator[Sums]:
         """Each token's sums, in column order."""
+        return self.stretch(Place(panel, 0), self.call.matrix.blocks, Place(minimum(panel + 1, self.call.end - 1), 0))
+
+    def stretch(self, start: Place, stop: Value, then: Place, jumps: bool = False) -> Iterator[Sums]:
+        """The same for a panel's blocks up to `stop`. `then` is read next, and with `jumps` is elsewhere in memory."""
         call, length = self.call, self.format.activation_block
-        for block in loop(call.matrix.blocks):
-            goes_on = block + 1 < call.matrix.blocks
-            following = Place(select(goes_on, panel, minimum(panel + 1, call.end - 1)), select(goes_on, block + 1, 0))
-            self.reader.open(Place(panel, block), following)
+        for block in loop(start.block, stop):
+            goes_on = block + 1 < stop
+            following = Place(
+                select(goes_on, coerce(I64, start.panel), then.panel), select(goes_on, block + 1, then.block)
+            )
+            ahead = Place(then.panel, block - start.block + then.block) if jumps else None
+            self.reader.open(Place(start.panel, block), following, ahead)
             records = call.records + block * (self.format.block // length) * (self.count * RECORD_SIZE[length])
             yield from self._large_block(records) if length == 256 else self._small_block(records)
 
@@ -81,12 +98,29 @@ class Summer:
                 yield step * chunks + chunk, [self._operand(vector) for group in groups for vector in group]
 
     def _operand(self, vector: Value) -> Weights:
+        target = self.target
         if not self.encoding.signed:
-            return lambda partial, activations: self.target.accumulate(partial, vector, activations)
-        operand = cache(lambda: self.target.signed_operand(vector))  # made late, it holds registers for less long
+            return lambda tokens: [target.accumulate(partial, vector, x) for partial, x in tokens]
+        if self.inverts:
+            return self._inverting(vector.view(I8))
+        operand = cache(lambda: target.signed_operand(vector))  # made late, it holds registers for less long
         if isinstance(self.count, Value):
             operand()  # but not inside the loop over tokens
-        return lambda partial, activations: self.target.accumulate_signed(partial, operand(), activations)
+        return lambda tokens: [target.accumulate_signed(partial, operand(), x) for partial, x in tokens]
+
+    def _inverting(self, vector: Value) -> Weights:
+        """A negative weight's magnitude meets `~x`, which is `-x - 1`: negating would take the multipliers' ports.
+
+        So the sum is off by the same amount for any activations. A pair is at least 2 * 128 * -128, which fits int16.
+        """
+        negative = select(vector < 0, constant(vector.type, -1), 0)
+        staged = Array.of([negative, (vector ^ negative) - negative])
+
+        def add(tokens: Iterator[tuple[Value, Value]]) -> list[Value]:
+            mask, magnitudes = staged.reload(0), staged.reload(1)
+            return [self.target.accumulate(partial, magnitudes, x ^ mask) for partial, x in tokens]
+
+        return add
 
     def _large_block(self, records: Pointer) -> Iterator[Sums]:
         target, encoding, totals, vectors = self.target, self.encoding, self.totals, self.format.sub_block // 4
@@ -118,13 +152,16 @@ class Summer:
         target, encoding, size = self.target, self.encoding, self.format.sub_block
         floats, one = self.reader.floats(), target.scale_operand(constant(target.vector(I16), 1), 0)
         for chunk, weights in self._chunks():
+            start = self.zero
+            if self.inverts:
+                start = -self._add([self.zero], [table(np.zeros(_CHUNK, np.int8))], 0, 0, weights, one)[0]
             for tokens in in_batches(self.count, self.batch):
                 own = [records + (chunk * self.count + token) * RECORD_SIZE[32] for token in tokens]
                 for part in range(_CHUNK // size):
                     which = chunk * (_CHUNK // size) + part if len(floats[0]) > 1 else 0
                     assert isinstance(which, int), "a block with several float scales must be one step"
                     first = part * size // 4
-                    totals = self._add([self.zero] * len(own), own, 0, first, weights[first : first + size // 4], one)
+                    totals = self._add([start] * len(own), own, 0, first, weights[first : first + size // 4], one)
                     for token, record, total in zip(tokens, own, totals, strict=True):
                         values, activations = (
                             (total * encoding.step).to(F32),
@@ -157,10 +194,7 @@ class Summer:
                     target.broadcast(record + chunk * (_CHUNK // run.vectors) + offset, I32) for record in records
                 ]
             for i in range(start, start + run.vectors):
-                partials = [
-                    weights[i](partial, target.activations(source, i))
-                    for partial, source in zip(partials, values, strict=True)
-                ]
+                partials = weights[i](zip(partials, (target.activations(source, i) for source in values), strict=True))
             totals = [target.add_scaled(total, partial, scale) for total, partial in zip(totals, partials, strict=True)]
         return totals
 

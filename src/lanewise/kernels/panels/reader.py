@@ -21,10 +21,13 @@ class Reader:
             self._lookup = choose_lookup(target, layout)
             self._lookup.start(self._source.start(first))
 
-    def open(self, place: Place, following: Place) -> None:
-        """`following` will be opened next; at the end, it can be any block."""
+    def open(self, place: Place, following: Place, ahead: Place | None = None) -> None:
+        """`following` will be opened next; at the end, it can be any block.
+
+        It prefetches the block `ahead`, or by default what lies further on in memory.
+        """
         target, layout = self.target, self.layout
-        (self.block, self._aside), next_block = self._source.open(place, following)
+        (self.block, self._aside), next_block = self._source.open(place, following, ahead)
         if layout.has_indices:
             self._lookup.open(self.block, next_block)
             self._signs = [stream.by_step(target, self.block, layout.steps) for stream in layout.signs]

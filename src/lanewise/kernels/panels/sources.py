@@ -51,13 +51,14 @@ class PackedSource:
         """For a reader that looks ahead: the first block's vectors."""
         return self._find(place).vectors
 
-    def open(self, place: Place, following: Place) -> tuple[Block, Pointer]:
+    def open(self, place: Place, following: Place, ahead: Place | None) -> tuple[Block, Pointer]:
         """The block; and for a reader that looks ahead, the following one's vectors."""
         block, target, layout = self._find(place), self.target, self.layout
+        distance = PREFETCH_DISTANCE // layout.block_size(target) * layout.aside_size(target) + CACHE_LINE
+        wanted = self._find(ahead) if ahead else Block(block.vectors + PREFETCH_DISTANCE, block.aside + distance)
         if layout.aside:
-            ahead = PREFETCH_DISTANCE // layout.block_size(target) * layout.aside_size(target)
-            (block.aside + (ahead + CACHE_LINE)).prefetch()
-        self._ahead = block.vectors + PREFETCH_DISTANCE
+            wanted.aside.prefetch()
+        self._ahead = wanted.vectors
         return block, self._find(following).vectors
 
     def prefetch(self, step: Index) -> None:
@@ -85,7 +86,7 @@ class MappedSource(PackedSource):
     def start(self, place: Place) -> Pointer:
         return self._regroup(place, self._slot(0)).vectors
 
-    def open(self, place: Place, following: Place) -> tuple[Block, Pointer]:
+    def open(self, place: Place, following: Place, ahead: Place | None) -> tuple[Block, Pointer]:
         # A panel's rows lie end to end, so the next panel can be fetched as one stream.
         number = (place.panel + 1) * self.matrix.blocks + place.block
         self._ahead = self.matrix.body + number * (self.layout.format.block_bytes * self.target.lanes)
