@@ -111,4 +111,4 @@ class Network:
             head.record(run, norm.record(run, x), OUT)
         elif not is_inner:
             norm.record(run, x, OUT)
-        return run.plan(inputs=2)
+        return run.plan(inputs=2, from_ram=True)

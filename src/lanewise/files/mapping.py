@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from lanewise.runtime import address
 
+_MAPPED_TOGETHER = 2 << 20  # touching a page can bring in this much around it
+
 
 def map_file(path: Path) -> mmap.mmap | bytes:
     with path.open("rb") as file:
@@ -23,4 +25,5 @@ def release(view: NDArray[np.uint8]) -> None:
     assert isinstance(whole.base.obj, mmap.mmap)
     if hasattr(mmap, "MADV_DONTNEED") and view.size:
         start = address(view) - address(whole)
-        whole.base.obj.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, view.size + start % mmap.PAGESIZE)
+        first = start - start % _MAPPED_TOGETHER
+        whole.base.obj.madvise(mmap.MADV_DONTNEED, first, start - first + view.size + _MAPPED_TOGETHER)

@@ -72,9 +72,14 @@ def _in_pieces(step: Step) -> Iterator[Step]:
 
 
 class Plan:
-    """Steps that run in order. Whoever runs them keeps alive the memory that they point to, but for `tables`."""
+    """Steps that run in order. Whoever runs them keeps alive the memory that they point to, but for `tables`.
 
-    def __init__(self, steps: Iterable[Step], inputs: int = 0, workspace: int = 0, tables: object = None) -> None:
+    With `from_ram`, no weights are expected in cache, so smaller steps are worth sharing.
+    """
+
+    def __init__(
+        self, steps: Iterable[Step], inputs: int = 0, workspace: int = 0, tables: object = None, from_ram: bool = False
+    ) -> None:
         words: list[int] = []
         self._tables = tables
         self.kernels: set[int] = set()
@@ -85,7 +90,7 @@ class Plan:
             if work > _WORK_BETWEEN_RETURNS:
                 stops, work = [*stops, len(words)], 0
             work += (step.end - step.begin) * step.work
-            grain = _WORK_FOR_A_THREAD // (step.work * step.together + 1) + 1
+            grain = _WORK_FOR_A_THREAD // (4 if from_ram else 1) // (step.work * step.together + 1) + 1
             words += step.kernel, step.begin, step.end, step.together, grain, len(step.arguments)
             for argument in step.arguments:  # as an index into the `rest` of `run_plan`, and an offset
                 words += (

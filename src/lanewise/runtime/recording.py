@@ -44,5 +44,5 @@ class Recording:
         self._tables.append(array)
         return address(array)
 
-    def plan(self, inputs: int) -> Plan:
-        return Plan(self._steps, inputs, self._peak, self._tables)
+    def plan(self, inputs: int, from_ram: bool = False) -> Plan:
+        return Plan(self._steps, inputs, self._peak, self._tables, from_ram)

@@ -25,6 +25,7 @@ class Avx2(Target):
     lanes = 8
     unrolled_tokens = 8
     interleaved_tokens = 4
+    prefetch_distance = 1536
     float_tokens = 3
     register_table_size = 256
 

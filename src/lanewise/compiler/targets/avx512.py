@@ -14,6 +14,7 @@ class Avx512Bw(Avx2):
     name = "avx512bw"
     features: tuple[str, ...] = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
     lanes = 16
+    prefetch_distance = 3072
     float_tokens = 6
     register_table_size = 1024
 

@@ -40,6 +40,7 @@ class Target:
         Run(2, 64),
     )  # the true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16
     signed_run = 1  # vectors that `accumulate_signed` can add up: two products of -128 and 127 just fit an int16
+    prefetch_distance = 3072  # bytes ahead of the weights in use
     float_tokens = 1  # in a batch, each of which keeps four vectors of sums in registers
     register_table_size = 0  # the most bytes of codebook that `look_up` is worth using for
     gathers = False

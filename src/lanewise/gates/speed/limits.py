@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from lanewise.compiler import CACHE_LINE, F32, I8, I32, U8, Array, Kernel, Pointer, Target, Value, constant, loop
 from lanewise.gates.speed.timing import best_time
-from lanewise.kernels.panels.sources import PREFETCH_DISTANCE
 from lanewise.runtime import Plan, Step, address, aligned_bytes
 
 _RUN = 4 * CACHE_LINE
@@ -25,7 +24,7 @@ def read_memory(
             start = data + size // streams * stream + item * _RUN
             for index, offset in enumerate(range(0, _RUN, target.width)):
                 if offset % CACHE_LINE == 0:
-                    (start + (offset + PREFETCH_DISTANCE)).prefetch()
+                    (start + (offset + target.prefetch_distance)).prefetch()
                 seen[index % 4] |= (start + offset).load(vector)
     out.store(seen[0] | seen[1] | seen[2] | seen[3])
 

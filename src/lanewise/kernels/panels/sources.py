@@ -6,7 +6,6 @@ from lanewise.compiler import CACHE_LINE, I64, Index, Pointer, Target, Value, Va
 from lanewise.kernels.panels.layout import BlockLayout, Layout
 from lanewise.kernels.panels.regroup import regroup
 
-PREFETCH_DISTANCE = 3072
 TAIL_ROWS = (
     CACHE_LINE  # where a mapped matrix's `aside` has its last, partial panel; before that, the count of the others
 )
@@ -54,8 +53,8 @@ class PackedSource:
     def open(self, place: Place, following: Place, ahead: Place | None) -> tuple[Block, Pointer]:
         """The block; and for a reader that looks ahead, the following one's vectors."""
         block, target, layout = self._find(place), self.target, self.layout
-        distance = PREFETCH_DISTANCE // layout.block_size(target) * layout.aside_size(target) + CACHE_LINE
-        wanted = self._find(ahead) if ahead else Block(block.vectors + PREFETCH_DISTANCE, block.aside + distance)
+        distance = target.prefetch_distance // layout.block_size(target) * layout.aside_size(target) + CACHE_LINE
+        wanted = self._find(ahead) if ahead else Block(block.vectors + target.prefetch_distance, block.aside + distance)
         if layout.aside:
             wanted.aside.prefetch()
         self._ahead = wanted.vectors
