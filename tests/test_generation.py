@@ -192,3 +192,10 @@ def test_a_seed_repeats_and_no_seed_does_not(endless):
 def test_bad_arguments_are_refused_at_the_call(model, prompt, options, error, message):
     with pytest.raises(error, match=message):
         model.generate(prompt, **options)
+
+
+def test_each_request_has_its_own_options_and_fails_alone(model):
+    requests = [("", {}), ("Hello", {"max_tokens": 30}), ("a", {"top_p": 2}), (HELLO, {"max_tokens": 2}), ([999], {})]
+    outcomes = list(model.generate_each(iter(requests), batch=2))
+    assert [type(outcome.error) for outcome in outcomes] == [ValueError, type(None)] * 2 + [ValueError]
+    assert [outcomes[i].text for i in (1, 3)] == [text(model, requests[i][0], **requests[i][1]) for i in (1, 3)]

@@ -138,3 +138,18 @@ def test_bad_arguments_name_their_cause(w, x, options, error, cause):
 def test_swiglu_refuses_unlike_shapes(sample, w, x):
     with pytest.raises(ValueError, match=r"\(37, 2048\) and up has shape \(19, 8192\)"):
         lw.swiglu(x, w, sample.matrix("Q4_K.down"))
+
+
+class OnlyDlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_any_dlpack_array_is_taken(rng, model):
+    floats, x = rng.standard_normal((3, 64, 64), np.float32), rng.standard_normal((2, 64))
+    stack, ids, shares = lw.quantize(OnlyDlpack(floats), "Q8_0"), np.array([[0], [2]]), np.ones((2, 1))
+    w = lw.Matrix(OnlyDlpack(stack[0].to_bytes()), "Q8_0")
+    assert np.array_equal(lw.linear(OnlyDlpack(x), w), lw.linear(x, lw.quantize(floats[0], "Q8_0")))
+    mixed = lw.moe(OnlyDlpack(x), *[stack] * 3, OnlyDlpack(ids), OnlyDlpack(shares))
+    assert np.array_equal(mixed, lw.moe(x, *[stack] * 3, ids, shares))
+    assert np.array_equal(model.logits(OnlyDlpack(ids[:, 0])), model.logits([0, 2]))

@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 
 import huggingface_hub
@@ -202,3 +203,20 @@ def test_a_hub_name_fetches_only_the_file_that_it_names(hub, tiny_file):
 def test_a_quant_that_the_hub_lacks_is_made_from_safetensors(hub):
     folder = tiny.save_folder("llama", hub[0])
     assert lw.load("owner/repo:Q8_0").nbytes == lw.load(folder, quantize="Q8_0").nbytes < lw.load("owner/repo").nbytes
+
+
+@pytest.mark.parametrize(("name", "kind"), [("gemma3", "gguf"), ("gemma3", "folder"), ("granitemoe", "folder")])
+def test_a_pickle_needs_none_of_the_files(name, kind, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    source = (
+        tiny.save_folder(name, folder)
+        if kind == "folder"
+        else tiny.write_gguf(folder / "m.gguf", *tiny.gguf_parts(name))
+    )
+    model = lw.load(source, context=100, quantize="Q8_0")
+    shutil.rmtree(folder)
+    again = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(model))))
+    assert (again.context, again.nbytes, repr(again)) == (100, model.nbytes, repr(model))
+    assert np.array_equal(again.logits(TOKENS), model.logits(TOKENS))
+    messages = [{"role": "user", "content": "Hello"}]
+    assert [*again.chat(messages, max_tokens=9)] == [*model.chat(messages, max_tokens=9)]

@@ -23,5 +23,5 @@ for command in (run, chat, perplexity, demo, inspect, bench, compare, verify):
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments)
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
         sys.exit(f"lanewise: {printable(str(error))}")

@@ -1,16 +1,16 @@
 """The benchmark as a chart."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 from lanewise.gates.speed.bench import ROW, Cell
+from lanewise.integrations.extras import needing
 
 
 class Chart:
     def __init__(self, path: Path) -> None:
-        if not find_spec("matplotlib"):
-            raise ValueError('--plot needs matplotlib: in the lanewise checkout, run `pip install ".[plot]"`')
+        with needing("plot"):
+            import matplotlib  # noqa: F401 (before the timing, which is long)
         if path.suffix.lower() not in (".svg", ".png") or not path.parent.is_dir():
             raise ValueError(f"--plot must be a .svg or .png file in a folder that exists, not {path}")
         self.path = path

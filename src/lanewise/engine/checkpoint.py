@@ -12,6 +12,8 @@ from lanewise.files.shards import read_shards
 from lanewise.files.stored import Stored
 from lanewise.text import Tokenizer, tokenizer_from_gguf
 
+HEADER = "header.gguf"
+
 
 class Checkpoint(NamedTuple):
     architecture: type[Llama]
@@ -19,18 +21,21 @@ class Checkpoint(NamedTuple):
     tensors: Mapping[str, Stored]
     is_gguf: bool
     tokenizer: Callable[[], Tokenizer] | None
+    text_files: Mapping[str, bytes]  # that the tokenizer is made from: a GGUF file's HEADER, or a folder's files
 
 
 def read_gguf(path: Path) -> Checkpoint:
-    metadata, tensors = read_shards(path)
-    name = metadata.get("general.architecture")
+    file, tensors = read_shards(path)
+    metadata, name = file.metadata, file.metadata.get("general.architecture")
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise ModelFileError(f"{path} has the architecture {name!r:.60}, and lanewise runs {', '.join(ARCHITECTURES)}")
     prefixes = f"{name}.", "prism.hadamard."  # the second says that the weights are rotated, which is to be refused
     settings = {key.removeprefix(f"{name}."): value for key, value in metadata.items() if key.startswith(prefixes)}
     tensors = {new: each for name, tensor in tensors.items() for new, each in split_gate_from_up(name, tensor)}
     tokenizer = partial(tokenizer_from_gguf, metadata) if "tokenizer.ggml.tokens" in metadata else None
-    return Checkpoint(ARCHITECTURES[name], settings, tensors, True, tokenizer)
+    return Checkpoint(
+        ARCHITECTURES[name], settings, tensors, True, tokenizer, {HEADER: file.header()} if tokenizer else {}
+    )
 
 
 def split_gate_from_up(name: str, tensor: Stored) -> Iterator[tuple[str, Stored]]:

@@ -11,6 +11,7 @@ from lanewise.engine.models import ARCHITECTURES, Llama
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json
 from lanewise.files.safetensors import read_safetensors
+from lanewise.files.sources import TOKENIZER_FILES
 from lanewise.files.stored import Stored
 from lanewise.text import tokenizer_from_folder
 
@@ -75,7 +76,8 @@ def read_folder(folder: Path) -> Checkpoint:
         raise ModelFileError(f"{path} has a setting that is missing or of the wrong type: {error}") from None
     tensors = _tensors(read_safetensors(folder), _NAMES | known[type].tensor_names)
     tokenizer = partial(tokenizer_from_folder, folder) if (folder / "tokenizer.json").exists() else None
-    return Checkpoint(known[type], settings, tensors, False, tokenizer)
+    files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if tokenizer and (folder / name).exists()}
+    return Checkpoint(known[type], settings, tensors, False, tokenizer, files)
 
 
 def _settings(architecture: type[Llama], config: dict[str, Any]) -> dict[str, Any]:

@@ -7,14 +7,10 @@ from lanewise.compiler.targets import choose_target
 from lanewise.engine.checkpoint import read_gguf
 from lanewise.engine.generation.options import check_number
 from lanewise.engine.huggingface import read_folder
-from lanewise.engine.model import Description, Model
-from lanewise.engine.network import Network
-from lanewise.engine.settings import MAX_COUNT, Settings
+from lanewise.engine.model import Model
+from lanewise.engine.settings import MAX_COUNT
 from lanewise.engine.storage import Storage
-from lanewise.engine.weights import Weights
-from lanewise.files.errors import ModelFileError
 from lanewise.files.sources import find_source
-from lanewise.kernels.panels.layout import LAYOUTS
 from lanewise.ops.quantize import check_quantizable
 from lanewise.runtime import thread_count
 
@@ -39,28 +35,11 @@ def load(
         layout: "compact", "expanded" or "mapped". By default, the fastest that fits in memory.
         target: the instruction set. By default LANEWISE_TARGET, or else the best that this CPU has.
     """
-    chosen, threads, format = choose_target(target), thread_count(threads), quantize and check_quantizable(quantize)
-    if layout is not None and layout not in LAYOUTS:
-        raise ValueError(f"unknown layout {layout!r}: the layouts are {', '.join(LAYOUTS)}")
+    format = None if quantize is None else check_quantizable(quantize)
+    storage = Storage(choose_target(target), thread_count(threads), layout)
     if context is not None:
         check_number("context", context, Integral, 1, MAX_COUNT)
     path, named_format = find_source(source)
-    storage = Storage(chosen, threads, format or (check_quantizable(named_format) if named_format else None), layout)
-
+    storage.quantize = format or (check_quantizable(named_format) if named_format else None)
     checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
-    settings, weights = Settings(checkpoint.settings), Weights(checkpoint.tensors, storage)
-    try:
-        layers = checkpoint.architecture(settings, weights, checkpoint.is_gguf).layers()
-        longest = settings.count("context_length")
-        settings.refuse_unread()
-        weights.refuse_unused()
-        tokenizer = checkpoint.tokenizer() if checkpoint.tokenizer else None
-    except ModelFileError as error:
-        raise ModelFileError(f"cannot run {path}: {error}") from None
-    if context is not None and context > longest:
-        raise ValueError(f"context is {context:,}, and {source} was made for at most {longest:,} tokens")
-    layout = storage.fill()
-    description = Description(
-        str(source), checkpoint.architecture.name, layout, storage.nbytes, int(context or longest)
-    )
-    return Model(Network(layers, chosen, threads), tokenizer, description)
+    return Model(str(source), checkpoint, storage, context, threads)

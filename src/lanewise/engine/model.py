@@ -7,18 +7,26 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lanewise.engine.generation.batching import run_replies
+from lanewise.compiler.targets import choose_target
+from lanewise.engine.checkpoint import Checkpoint
+from lanewise.engine.contents import Contents, restore
+from lanewise.engine.generation.batching import Outcome, Runner, in_order, run_replies, text_of
 from lanewise.engine.generation.drafts import Draft, DraftModel, Lookup
 from lanewise.engine.generation.options import Options, check_number
 from lanewise.engine.generation.reply import ContextError, Reply
 from lanewise.engine.generation.sampling import Sampler
 from lanewise.engine.network import Feed, History, Network
+from lanewise.engine.settings import Settings
 from lanewise.engine.softmax import log_probabilities
+from lanewise.engine.storage import Storage
+from lanewise.engine.weights import Weights
+from lanewise.files.errors import ModelFileError
+from lanewise.runtime import as_array, thread_count
 from lanewise.text import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
@@ -26,22 +34,38 @@ Prompt = str | Sequence[int] | NDArray[np.integer] | Messages
 _PROBE = "def f(x):\n    return 'Größe: 1234' # 你好"  # two vocabularies that agree on this are taken to be the same
 
 
-class Description(NamedTuple):
-    source: str
-    architecture: str
-    layout: str
-    nbytes: int
-    context: int
-
-
 class Model:
     """A language model. Several Python threads may use one at once."""
 
-    def __init__(self, network: Network, tokenizer: Tokenizer | None, description: Description) -> None:
-        self._network, self._tokenizer = network, tokenizer
-        self.source, self.architecture, self.layout, self.nbytes, self.context = description
-        self.vocabulary, self.threads, self.target = network.vocabulary, network.threads, network.target.name
+    def __init__(
+        self, source: str, checkpoint: Checkpoint, storage: Storage, context: int | None, threads: int | None
+    ) -> None:
+        architecture, is_gguf = checkpoint.architecture, checkpoint.is_gguf
+        settings, weights = Settings(checkpoint.settings), Weights(checkpoint.tensors, storage)
+        try:
+            layers, longest = architecture(settings, weights, is_gguf).layers(), settings.count("context_length")
+            settings.refuse_unread()
+            weights.refuse_unused()
+            self._tokenizer = checkpoint.tokenizer() if checkpoint.tokenizer else None
+        except ModelFileError as error:
+            raise ModelFileError(f"cannot run {source}: {error}") from None
+        if context is not None and context > longest:
+            raise ValueError(f"context is {context:,}, and {source} was made for at most {longest:,} tokens")
+        self.source, self.architecture, self.context = source, architecture.name, int(context or longest)
+        self.layout = storage.fill()
+        self._network = network = Network(layers, storage.target, storage.threads)
+        self.nbytes, self.vocabulary = storage.nbytes, network.vocabulary
+        self.threads, self.target, self._asked_threads = network.threads, network.target.name, threads
+        self._contents = Contents(architecture.name, checkpoint.settings, is_gguf, checkpoint.text_files, weights.held)
         self._spare = deque[History](maxlen=1)  # the last reply's, whose start the next prompt often shares
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the whole model, so it needs none of the files."""
+        return self._contents.save() | {"source": self.source, "context": self.context, "threads": self._asked_threads}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        checkpoint, storage = restore(saved), Storage(choose_target(), thread_count(saved["threads"]), None)
+        Model.__init__(self, saved["source"], checkpoint, storage, saved["context"], saved["threads"])
 
     def __repr__(self) -> str:
         return (
@@ -97,7 +121,7 @@ class Model:
                 the same vocabulary. It changes the speed, and never the text.
             options: max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed and stop.
         """
-        return _text_of(self._run([self._reply(prompt, Options(**options))], 1, draft))
+        return text_of(self._runner(1, draft)([self._reply(prompt, Options(**options))]))
 
     def chat(self, messages: Messages, **options: Any) -> Iterator[str]:
         """`generate`, for the next turn after messages such as `{"role": "user", "content": "Hello"}`."""
@@ -114,25 +138,38 @@ class Model:
         """Each prompt's text, just as `generate` gives it, with up to `batch` of them in each pass."""
         if isinstance(prompts, str):
             raise TypeError("prompts must be a list of prompts, not one str")
-        check_number("batch", batch, Integral, 1)
-        checked, texts = Options(**options), dict[Reply, list[str]]()
+        checked, requests = Options(**options), []
         for index, prompt in enumerate(prompts):
             try:
-                texts[self._reply(prompt, checked)] = []
+                requests.append((self._prompt(prompt), vars(checked)))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"prompt {index}: {error}") from None
-        for reply, text in self._run(texts, batch, draft):
-            texts[reply].append(text)
-        results = ["".join(pieces) for pieces in texts.values()]
-        for index, reply in enumerate(texts):
-            if reply.error:
-                failure = type(reply.error)(f"prompt {index}: {reply.error}")
-                failure.texts = results  # type: ignore[attr-defined]
+        outcomes = list(self.generate_each(requests, batch=batch, draft=draft))
+        for index, (_, failure) in enumerate(outcomes):
+            if failure:
+                failure = type(failure)(f"prompt {index}: {failure}")
+                failure.texts = [outcome.text for outcome in outcomes]  # type: ignore[union-attr]
                 raise failure
-        return results
+        return [outcome.text for outcome in outcomes]
+
+    def generate_each(
+        self,
+        requests: Iterable[tuple[Prompt, Mapping[str, Any]]],
+        *,
+        batch: int = 16,
+        draft: Model | Literal["lookup"] | None = None,
+    ) -> Iterator[Outcome]:
+        """`generate_many` as a stream, where each prompt has its own options, and one that fails spoils no other.
+
+        It reads the requests as it needs them, and gives their outcomes in order.
+        """
+        check_number("batch", batch, Integral, 1)
+        return in_order(
+            requests, lambda prompt, options: self._reply(prompt, Options(**options)), self._runner(batch, draft)
+        )
 
     def _check_ids(self, tokens: Any) -> list[int]:
-        ids = np.asarray(tokens)
+        ids = as_array(tokens)
         if ids.size and ids.dtype.kind not in "iu":
             raise TypeError(f"tokens must be integers, not {ids.dtype if ids.ndim else type(tokens).__name__}")
         if ids.ndim != 1:
@@ -164,18 +201,23 @@ class Model:
             self._network.forward([feed], depth, out[start:])
         return out
 
-    def _reply(self, prompt: Prompt, options: Options) -> Reply:
+    def _prompt(self, prompt: Prompt) -> list[int]:
         if not (ids := self._tokens(prompt)):
             raise ValueError("the prompt is empty, and the model needs a token to start from")
-        return Reply(ids, options, Sampler(options, self._network.target), self.tokenizer, self.context)
+        return ids
 
-    def _run(self, replies: Iterable[Reply], batch: int, draft: object) -> Iterator[tuple[Reply, str]]:
+    def _reply(self, prompt: Prompt, options: Options) -> Reply:
+        return Reply(
+            self._prompt(prompt), options, Sampler(options, self._network.target), self.tokenizer, self.context
+        )
+
+    def _runner(self, batch: int, draft: object) -> Runner:
         if isinstance(draft, Model):
             if draft.tokenize(_PROBE, bos=False) != self.tokenize(_PROBE, bos=False):
                 raise ValueError(f"the draft model {draft.source} does not have the vocabulary of {self.source}")
         elif draft not in (None, "lookup"):
             raise ValueError(f"draft must be 'lookup', a loaded model or None, not {draft!r}")
-        return run_replies(self._network, replies, batch, partial(self._started, draft))
+        return partial(run_replies, self._network, batch, partial(self._started, draft))
 
     @contextmanager
     def _started(self, source: object, reply: Reply) -> Iterator[None]:
@@ -202,11 +244,3 @@ class Model:
             yield history
         finally:
             self._spare.append(history)
-
-
-def _text_of(progress: Iterator[tuple[Reply, str]]) -> Iterator[str]:
-    for reply, text in progress:
-        if text:
-            yield text
-        if reply.error:
-            raise reply.error

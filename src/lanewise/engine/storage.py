@@ -12,7 +12,7 @@ from lanewise.files.mapping import release
 from lanewise.files.stored import Stored
 from lanewise.formats import FORMATS, BlockFormat, Codebook, Format
 from lanewise.kernels.panels.codebooks import fits_in_registers
-from lanewise.kernels.panels.layout import Layout, find_layout
+from lanewise.kernels.panels.layout import LAYOUTS, Layout, find_layout
 from lanewise.ops.mapped import MappedPanels
 from lanewise.ops.panels import Panels
 from lanewise.ops.quantize import quantized_bytes
@@ -41,8 +41,11 @@ def free_memory() -> int:
 class Storage:
     """Gives each matrix its panels at once, and fills them all later: so a model is checked before the slow part."""
 
-    def __init__(self, target: Target, threads: int, quantize: Format | None, layout: str | None) -> None:
-        self.target, self.threads, self._quantize, self._layout = target, threads, quantize, layout
+    def __init__(self, target: Target, threads: int, layout: str | None) -> None:
+        if layout is not None and layout not in LAYOUTS:
+            raise ValueError(f"unknown layout {layout!r}: the layouts are {', '.join(LAYOUTS)}")
+        self.target, self.threads, self._layout = target, threads, layout
+        self.quantize: Format | None = None  # for the matrices that are stored as floats
         self._planned: list[tuple[Stored, Format, list[Panels]]] = []
         self.nbytes = 0
 
@@ -54,9 +57,9 @@ class Storage:
     def _format(self, tensor: Stored, role: str) -> Format:
         """Routers stay as they are. The vocabulary's matrices lose most by few bits, so they get 8."""
         stored = FORMATS[tensor.format]
-        if self._quantize is None or tensor.format not in ("F32", "F16", "BF16") or role == "router":
+        if self.quantize is None or tensor.format not in ("F32", "F16", "BF16") or role == "router":
             return stored
-        wishes = [FORMATS["Q8_0"]] if role == "vocabulary" else [self._quantize, FORMATS["Q8_0"]]
+        wishes = [FORMATS["Q8_0"]] if role == "vocabulary" else [self.quantize, FORMATS["Q8_0"]]
         return next((format for format in wishes if tensor.shape[-1] % format.block == 0), stored)
 
     def _kind(self, tensor: Stored, format: Format, choice: str) -> tuple[type[Panels], Layout]:

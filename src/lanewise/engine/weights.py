@@ -1,6 +1,7 @@
 """A model's tensors, by their GGUF names. Each is checked against the shape that the settings imply."""
 
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +11,20 @@ from lanewise.files.errors import ModelFileError
 from lanewise.files.stored import Stored
 from lanewise.formats import FORMATS
 from lanewise.ops.mixture import Stack
+from lanewise.ops.panels import Panels
+
+
+class Held(NamedTuple):
+    """A tensor as a model holds it."""
+
+    shape: tuple[int, ...]
+    content: NDArray[np.float32] | list[Panels]
 
 
 class Weights:
     def __init__(self, tensors: Mapping[str, Stored], storage: Storage) -> None:
         self._tensors, self._storage, self._unused = tensors, storage, dict(tensors)
+        self.held: dict[str, Held] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -38,14 +48,16 @@ class Weights:
 
     def vector(self, name: str, size: int) -> NDArray[np.float32]:
         tensor = self._take(name, (size,), ("F32", "F16", "BF16"))
-        return as_floats(tensor.parts[0][0], tensor.format)
+        self.held[name] = Held((size,), floats := as_floats(tensor.parts[0][0], tensor.format))
+        return floats
 
     def matrix(self, name: str, *shape: int, role: str = "layer") -> Stack:
         """`name.weight`, which may be a stack, with the factors of `name.scale`."""
         tensor, scale = self._take(f"{name}.weight", shape, FORMATS), f"{name}.scale"
         self._unused.pop(f"{name}.input_scale", None)  # for GPUs, which round activations to the weights' own format
         scales = self.vector(scale, len(tensor.parts)).tolist() if scale in self else [1.0] * len(tensor.parts)
-        return Stack(self._storage.plan(tensor, role), scales)
+        self.held[f"{name}.weight"] = Held(shape, matrices := self._storage.plan(tensor, role))
+        return Stack(matrices, scales)
 
     def refuse_unused(self) -> None:
         if self._unused:

@@ -44,7 +44,7 @@ class GGUFFile:
             tensors = _locate_tensors(header, len(data))
         except ModelFileError as error:
             raise ModelFileError(f"cannot open {self.path}: {error}") from None
-        self.version = header.version
+        self.version, self._header_size = header.version, header.size
         self.metadata: Mapping[str, Any] = MappingProxyType(header.metadata)
         self.tensors: Mapping[str, Tensor] = MappingProxyType(tensors)
         self._bytes: NDArray[np.uint8] | None = np.frombuffer(data, np.uint8)
@@ -62,17 +62,25 @@ class GGUFFile:
         """Arrays and matrices already taken stay valid: the mapping ends with the last array that views it."""
         self._bytes = None
 
-    def raw(self, name: str) -> NDArray[np.uint8]:
-        """A read-only view of a tensor's bytes: `[..., rows, row_bytes]`."""
+    def _open_bytes(self) -> NDArray[np.uint8]:
         if self._bytes is None:
             raise ValueError(f"{self.path} is closed")
+        return self._bytes
+
+    def header(self) -> bytes:
+        """The file up to the tensors' data."""
+        return self._open_bytes()[: self._header_size].tobytes()
+
+    def raw(self, name: str) -> NDArray[np.uint8]:
+        """A read-only view of a tensor's bytes: `[..., rows, row_bytes]`."""
+        data = self._open_bytes()
         if name not in self.tensors:
             raise ValueError(f"{self.path} has no tensor named {name!r}")
         tensor = self.tensors[name]
         if tensor.problem:
             raise ModelFileError(f"the tensor {name!r} of {self.path} {tensor.problem}")
         type, (*outer, cols) = TENSOR_TYPES[TYPE_IDS[tensor.format]], tensor.shape
-        return self._bytes[tensor.offset :][: tensor.nbytes].reshape(*outer, cols // type.block * type.block_bytes)
+        return data[tensor.offset :][: tensor.nbytes].reshape(*outer, cols // type.block * type.block_bytes)
 
     def array(self, name: str) -> NDArray[Any]:
         """A read-only view of a tensor whose type NumPy has, such as F32."""

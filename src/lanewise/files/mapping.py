@@ -19,11 +19,11 @@ def map_file(path: Path) -> mmap.mmap | bytes:
 
 
 def release(view: NDArray[np.uint8]) -> None:
-    """Takes a contiguous part of a mapped file out of this process's memory. It is read again if it is used again."""
+    """If it is a contiguous part of a mapped file, takes it out of this process's memory until it is next used."""
     whole = view.base
-    assert isinstance(whole, np.ndarray) and isinstance(whole.base, memoryview)
-    assert isinstance(whole.base.obj, mmap.mmap)
-    if hasattr(mmap, "MADV_DONTNEED") and view.size:
+    if not (isinstance(whole, np.ndarray) and isinstance(whole.base, memoryview)):
+        return
+    if isinstance(whole.base.obj, mmap.mmap) and whole.base.readonly and hasattr(mmap, "MADV_DONTNEED") and view.size:
         start = address(view) - address(whole)
         first = start - start % _MAPPED_TOGETHER
         whole.base.obj.madvise(mmap.MADV_DONTNEED, first, start - first + view.size + _MAPPED_TOGETHER)

@@ -1,9 +1,7 @@
 """A GGUF model, which may be split over several files."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from lanewise.files.errors import ModelFileError
 from lanewise.files.gguf import GGUFFile
@@ -12,8 +10,8 @@ from lanewise.files.stored import Stored
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 
 
-def read_shards(path: Path) -> tuple[Mapping[str, Any], dict[str, Stored]]:
-    """The metadata and all the tensors, from any one of the files."""
+def read_shards(path: Path) -> tuple[GGUFFile, dict[str, Stored]]:
+    """From any one of the files: the first, which has the metadata, and all the tensors."""
     files = _open_all(GGUFFile(path))
     tensors: dict[str, Stored] = {}
     for file in files:
@@ -21,7 +19,7 @@ def read_shards(path: Path) -> tuple[Mapping[str, Any], dict[str, Stored]]:
             if name in tensors:
                 raise ModelFileError(f"the tensor {name!r} of {file.path} is in an earlier shard too")
             tensors[name] = Stored.of(name, tensor.format, tensor.shape, file.raw(name))
-    return files[0].metadata, tensors
+    return files[0], tensors
 
 
 def _open_all(given: GGUFFile) -> list[GGUFFile]:

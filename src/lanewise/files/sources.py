@@ -13,10 +13,16 @@ from lanewise.files.shards import SHARD_NAME
 from lanewise.kernels.quantize import QUANTIZERS
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*(?<!\.gguf))(:(?P<quant>[\w.-]+))?", re.ASCII)
-_FOLDER_FILE = re.compile(
-    r"model(-[\w-]+)?\.safetensors(\.index\.json)?|(generation_|tokenizer_)?config\.json|tokenizer\.json"
-    r"|special_tokens_map\.json|chat_template\.(jinja|json)"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "config.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
+_WEIGHTS_FILE = re.compile(r"model([-.][\w.-]+)?\.safetensors(\.index\.json)?")
 _USUAL_QUANT = "Q4_K_M"
 
 
@@ -51,7 +57,7 @@ def _choose(where: str, names: Sequence[str], quant: str | None) -> list[str]:
         if name.endswith(".gguf") and not re.search("mmproj|imatrix", Path(name).name):
             shard = SHARD_NAME.fullmatch(name)
             models.setdefault(shard["stem"] if shard else name.removesuffix(".gguf"), []).append(name)
-    folder = [name for name in names if _FOLDER_FILE.fullmatch(name)]
+    folder = [name for name in names if name in TOKENIZER_FILES or _WEIGHTS_FILE.fullmatch(name)]
     has_safetensors = "config.json" in folder and any(name.endswith(".safetensors") for name in folder)
     ending = re.compile(rf"(^|[-._/]){re.escape(quant or _USUAL_QUANT)}$", re.IGNORECASE)
     matches = [stem for stem in models if ending.search(stem) or (not quant and len(models) == 1)]

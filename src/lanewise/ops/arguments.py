@@ -9,7 +9,7 @@ from lanewise.compiler.targets import PORTABLE
 from lanewise.kernels.narrow import narrow
 from lanewise.ops.matrix import Matrix
 from lanewise.ops.panels import Panels
-from lanewise.runtime import Input, Plan, Step, address
+from lanewise.runtime import Input, Plan, Step, address, as_array
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -39,7 +39,7 @@ def check_input(x: ArrayLike, name: str = "x") -> NDArray[np.float32]:
     """`x` as contiguous float32."""
     if type(x) is np.ndarray and x.dtype is FLOAT32 and x.flags.c_contiguous:
         return x
-    array = np.asarray(x)
+    array = as_array(x)
     if array.dtype.kind != "f":
         raise TypeError(f"{name} must have a floating-point dtype, not {array.dtype}")
     if array.itemsize <= FLOAT32.itemsize:

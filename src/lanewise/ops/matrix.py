@@ -13,7 +13,7 @@ from lanewise.formats import Format, find_format
 from lanewise.kernels.panels.layout import find_layout
 from lanewise.ops.mapped import MappedPanels
 from lanewise.ops.panels import Panels
-from lanewise.runtime import Plan, aligned_bytes, thread_count
+from lanewise.runtime import Plan, aligned_bytes, as_array, thread_count
 
 
 class Matrix:
@@ -122,7 +122,7 @@ class Matrix:
 def _check_raw(raw: NDArray[np.uint8], format: Format, layout: str) -> NDArray[np.uint8]:
     if isinstance(raw, bytes):
         raise TypeError("raw must be a uint8 array, not bytes: use np.frombuffer(raw, np.uint8).reshape(rows, -1)")
-    raw = np.asarray(raw)
+    raw = as_array(raw)
     if raw.dtype != np.uint8:
         raise TypeError(f"raw must have dtype uint8, not {raw.dtype}")
     if raw.ndim not in (2, 3):
@@ -140,7 +140,7 @@ def _check_raw(raw: NDArray[np.uint8], format: Format, layout: str) -> NDArray[n
 
 
 def _check_indices(rows: ArrayLike, total: int) -> NDArray[np.int64]:
-    indices = np.asarray(rows)
+    indices = as_array(rows)
     if indices.size and indices.dtype.kind not in "iu":
         raise TypeError(f"rows must be a slice or integers, not {indices.dtype}")
     if (outside := indices[(indices < -total) | (indices >= total)]).size:

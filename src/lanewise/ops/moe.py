@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike, NDArray
 from lanewise.ops.arguments import FLOAT32, check_columns, check_input, check_stack
 from lanewise.ops.matrix import Matrix
 from lanewise.ops.mixture import Stack, record_mixture
-from lanewise.runtime import Input, Recording, address, thread_count
+from lanewise.runtime import Input, Recording, address, as_array, thread_count
 
 
 def moe(
@@ -60,7 +60,7 @@ def moe(
 
 def _check_experts(experts: ArrayLike, count: int) -> NDArray[np.int64]:
     """A private copy, which cannot change once it is checked."""
-    given = np.asarray(experts)
+    given = as_array(experts)
     if given.dtype.kind not in "iu" and given.size:
         raise TypeError(f"experts must have an integer dtype, not {given.dtype}")
     ids = given.astype(np.int64, order="C")

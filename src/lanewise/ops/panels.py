@@ -80,6 +80,10 @@ class Panels:
         if compact is not self:
             self._aside()[:] = compact._aside()
 
+    def to_bytes(self, threads: int) -> NDArray[np.uint8]:
+        self.empty_into(raw := np.empty((self.rows, self.blocks * self.layout.format.block_bytes), np.uint8), threads)
+        return raw
+
     def empty_into(self, raw: NDArray[np.uint8], threads: int) -> None:
         compact = self._compact()
         if compact is not self:

@@ -9,7 +9,7 @@ from lanewise.formats import Format, find_format
 from lanewise.kernels import quantize as kernel
 from lanewise.ops.arguments import check_input
 from lanewise.ops.matrix import Matrix
-from lanewise.runtime import Plan, Step, address, thread_count
+from lanewise.runtime import Plan, Step, address, as_array, thread_count
 
 _WORK = 16  # for each weight
 
@@ -43,6 +43,6 @@ def quantized_bytes(array: ArrayLike, found: Format, chosen: Target, threads: in
     if failed[0]:
         worst = np.unravel_index(np.argmax(np.abs(floats)), floats.shape)  # argmax counts a NaN as the largest
         raise ValueError(
-            f"array{[*map(int, worst)]} is {np.asarray(array)[worst]:.3g}, which {format}'s float16 scales cannot reach"
+            f"array{[*map(int, worst)]} is {as_array(array)[worst]:.3g}, which {format}'s float16 scales cannot reach"
         )
     return raw

@@ -19,6 +19,12 @@ def address(array: NDArray[Any]) -> int:
     return _pointer_at(id(array) + _OBJECT_HEADER).value or 0
 
 
+def as_array(given: Any) -> NDArray[Any]:
+    """`np.asarray`, which also takes another framework's array on the CPU, without a copy."""
+    speaks_only_dlpack = hasattr(given, "__dlpack__") and not hasattr(given, "__array__")
+    return np.from_dlpack(given) if speaks_only_dlpack else np.asarray(given)
+
+
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
     """Uninitialised, and starting on a cache line."""
     memory = np.empty(size + CACHE_LINE, np.uint8)

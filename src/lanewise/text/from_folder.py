@@ -1,10 +1,10 @@
 """`tokenizer_from_folder`: the tokenizer of a Hugging Face model folder."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lanewise.files.errors import ModelFileError
+from lanewise.files.json import read_json
 from lanewise.text.tokenizer import Tokenizer
 from lanewise.text.vocabulary import Vocabulary, end_tokens
 
@@ -81,13 +81,7 @@ def _text(file: Path) -> str:
 
 
 def _settings(file: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads(_text(file)) if file.exists() else {}
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ModelFileError(f"cannot read {file}: {error}") from None
-    if not isinstance(settings, dict):
-        raise ModelFileError(f"{file} must hold a JSON object")
-    return settings
+    return read_json(file) if file.exists() else {}
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:

@@ -126,8 +126,8 @@ class _Queries:
             queries = [self._row(self._queries, batch[0]) + i * 4 * heads.padded_size for i in range(len(batch))]
             for piece in loop(start // span, (stop + span - 1) // span):
                 sums = [[constant(vector, 0)] * (span // lanes) for _ in batch]
-                halves = part + 2 * span * piece
-                sums = self._add_products(sums, queries, halves, 2 * TILE, (0, heads.size), values + 2 * span * piece)
+                halves, ahead = part + 2 * span * piece, values + 2 * span * heads.size * piece
+                sums = self._add_products(sums, queries, halves, 2 * TILE, (0, heads.size), ahead)
                 self._store(sums, [row + 4 * span * piece for row in scores])
             for i in loop(len(batch)):
                 self._shrinks[i] = self._weigh(batch[0] + i, self._scores + i * 4 * TILE, origin)
@@ -138,7 +138,7 @@ class _Queries:
                     for i, row in enumerate(outputs)
                 ]
                 halves, stride = values + 2 * first, 2 * heads.padded_size
-                sums = self._add_products(sums, scores, halves, stride, (start, stop), following + 2 * first)
+                sums = self._add_products(sums, scores, halves, stride, (start, stop), following + 2 * TILE * first)
                 self._store(sums, outputs)
 
     def _add_products(
@@ -150,11 +150,12 @@ class _Queries:
         steps: tuple[Index, Index],
         ahead: Pointer,
     ) -> list[list[Value]]:
-        """`sums[row] += factors[row][step] * halves[step]`, in order. It prefetches the same places from `ahead`."""
+        """`sums[row] += factors[row][step] * halves[step]`, in order. It prefetches as much from `ahead` on."""
         target, sums, vectors = self.target, [Array.of(row) for row in initial], range(len(initial[0]))
+        size = 2 * target.lanes * len(vectors)
         for step in loop(*steps):
-            for offset in range(0, 2 * target.lanes * len(vectors), CACHE_LINE):
-                (ahead + step * stride + offset).prefetch()
+            for offset in range(0, size, CACHE_LINE):
+                (ahead + step * size + offset).prefetch()
             factor = cache(lambda row: target.broadcast(factors[row] + 4 * step, F32))
             source = halves + step * stride
             column = cache(lambda v: target.widen_halves((source + 2 * target.lanes * v).load(U16[target.lanes])))

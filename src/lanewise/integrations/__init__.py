@@ -1,0 +1,1 @@
+"""lanewise inside other tools: PyTorch, C and C++ engines, and Ray."""
