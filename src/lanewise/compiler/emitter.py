@@ -1,4 +1,4 @@
-"""Collects the LLVM IR of the one function that is being traced."""
+"""Collects the LLVM IR of a module, one function at a time."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ class Emitter:
         self.tables: dict[bytes, str] = {}
         self.frame: list[str] = []  # stack slots go first, or LLVM will not promote them to registers
         self.body: list[str] = []
+        self._functions: list[str] = []
         self._numbers = itertools.count()
 
     def name(self) -> str:
@@ -27,16 +28,22 @@ class Emitter:
         self.body.append(f"{name} = {text}")
         return name
 
-    def module(self) -> str:
-        """The function, with the signature that every kernel has."""
+    def end_function(self, signature: str, result: str = "void") -> None:
+        # No library may be called, and a full-width vector must stay one register.
+        attributes = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+        self._functions += f"define {signature} {attributes} {{", *self.frame, *self.body, f"ret {result}", "}"
+        self.frame, self.body = [], []
+
+    def end_kernel(self, name: str = ENTRY_POINT, linkage: str = "external") -> None:
+        """With the signature that every kernel has."""
+        self.end_function(f"{linkage} void @{name}(ptr %arguments, i64 %begin, i64 %end)")
+
+    def text(self) -> str:
         tables = [
             f'{name} = private constant [{len(data)} x i8] c"\\{data.hex(chr(92))}", align 64'
             for data, name in self.tables.items()
         ]
-        # No library may be called, and a full-width vector must stay one register.
-        attributes = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-        header = f"define void @{ENTRY_POINT}(ptr %arguments, i64 %begin, i64 %end) {attributes} {{"
-        return "\n".join([*tables, *sorted(self.declarations), header, *self.frame, *self.body, "ret void", "}"])
+        return "\n".join([*tables, *sorted(self.declarations), *self._functions])
 
 
 _current: ContextVar[Emitter] = ContextVar("emitter")
@@ -44,9 +51,9 @@ current = _current.get
 
 
 @contextmanager
-def tracing() -> Iterator[Emitter]:
-    """Operations on values inside this block are recorded in a new function."""
-    token = _current.set(Emitter())
+def tracing(emitter: Emitter | None = None) -> Iterator[Emitter]:
+    """Operations on values inside this block are recorded, by default in a new module."""
+    token = _current.set(emitter or Emitter())
     try:
         yield current()
     finally:

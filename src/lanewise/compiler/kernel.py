@@ -33,16 +33,24 @@ class Kernel:
         self._run_time = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
         self._arguments = [name for name in self._run_time if name not in ("begin", "end")]
 
+    def emit(self, target: Target, *options: Hashable) -> None:
+        """Its body, into the function that is being traced."""
+        values: dict[str, Value | Pointer] = {
+            name: Value(I64, f"%{name}") for name in ("begin", "end") if name in self._run_time
+        }
+        for position, name in enumerate(self._arguments):
+            word, kind = Pointer("%arguments") + 8 * position, self._run_time[name]
+            if kind is Pointer:
+                values[name] = word if name == "rest" else word.load_pointer()
+            else:
+                values[name] = word.load(F32 if kind is Float else I64)
+        self.body(target, *options, **values)
+
     def trace(self, target: Target, *options: Hashable) -> str:
         with tracing() as emitter:
-            values: dict[str, Value | Pointer] = {
-                name: Value(I64, f"%{name}") for name in ("begin", "end") if name in self._run_time
-            }
-            for position, name in enumerate(self._arguments):
-                word = Pointer("%arguments") + 8 * position
-                values[name] = word if name == "rest" else load_argument(word, self._run_time[name])
-            self.body(target, *options, **values)
-            return emitter.module()
+            self.emit(target, *options)
+        emitter.end_kernel()
+        return emitter.text()
 
     def describe(self, target: Target, *options: Hashable) -> str:
         return f"{self.name}({', '.join(map(str, (target.name, *options)))})"
@@ -77,7 +85,3 @@ class Kernel:
         for position, argument in enumerate((*named.values(), *rest)):
             (words + 8 * position).store(coerce(I64, argument) if isinstance(argument, int) else argument)
         address.call(words, coerce(I64, begin), coerce(I64, end))
-
-
-def load_argument(word: Pointer, annotation: object) -> Value | Pointer:
-    return word.load_pointer() if annotation is Pointer else word.load(F32 if annotation is Float else I64)

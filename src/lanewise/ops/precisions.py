@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from lanewise.compiler import Target
 from lanewise.formats import BlockFormat, Format
 from lanewise.kernels.activations import fixed
 from lanewise.kernels.activations.floats import arrange_floats
@@ -14,6 +15,7 @@ from lanewise.kernels.activations.int8 import round_to_int8
 from lanewise.kernels.activations.records import RECORD_SIZE
 from lanewise.kernels.multiply import MAX_TOKENS, floats, multiply, sums
 from lanewise.kernels.panels.columns import span_length
+from lanewise.kernels.panels.layout import Layout
 from lanewise.ops.panels import Panels
 from lanewise.runtime import Input, Plan, Step, address
 
@@ -53,9 +55,13 @@ class Precision(ABC):
     def size(self, cols: int, tokens: int) -> int:
         return self.blocks(cols) * tokens * self.records_in_token * self.record_size
 
+    def most_unrolled(self, target: Target, layout: Layout) -> int:
+        """Up to here, each count of records has a kernel of its own."""
+        return sums.unrolled_tokens(target, layout)
+
     def unrolled(self, w: Panels, tokens: int) -> int | None:
         count = tokens * self.records_in_token
-        return count if count <= sums.unrolled_tokens(w.target, w.layout) else None
+        return count if count <= self.most_unrolled(w.target, w.layout) else None
 
     def multiplier(self, w: Panels, tokens: int) -> int:
         return multiply.address(w.target, w.layout, self.name, self.unrolled(w, tokens))
@@ -101,8 +107,8 @@ class Float(Precision):
     def record_size(self) -> int:
         return 4 * self.block
 
-    def unrolled(self, w: Panels, tokens: int) -> int | None:
-        return tokens if tokens <= floats.unrolled_tokens(w.target, w.layout) else None
+    def most_unrolled(self, target: Target, layout: Layout) -> int:
+        return floats.unrolled_tokens(target, layout)
 
     def preparer(self, w: Panels) -> tuple[int, ...]:
         return (arrange_floats.address(w.target, self.block),)
@@ -124,11 +130,14 @@ def check_precision(format: Format, name: str) -> None:
         raise ValueError(f"{format.name} has no {name} precision, only {' and '.join(precisions_of(format))}")
 
 
+def default_precision(format: Format) -> Precision:
+    return Int8(format.activation_block) if isinstance(format, BlockFormat) else Float(span_length(format))
+
+
 def choose_precision(w: Panels, name: str | None = None, planes: int = 0) -> Precision:
-    format = w.layout.format
-    if name == "float" or not isinstance(format, BlockFormat):
-        return Float(span_length(format))
-    return Fixed(fixed.BLOCK, planes) if name == "fixed" else Int8(format.activation_block)
+    if name == "float":
+        return Float(span_length(w.layout.format))
+    return Fixed(fixed.BLOCK, planes) if name == "fixed" else default_precision(w.layout.format)
 
 
 def fixed_planes(x: NDArray[np.float32], matrices: list[Panels], threads: int) -> int:

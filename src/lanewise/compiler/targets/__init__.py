@@ -12,7 +12,7 @@ PORTABLE = Target()
 _FASTEST_FIRST = Avx512(), Avx512Vnni(), Avx512Bw(), AvxVnni(), AvxVnniGather(), Avx2(), Avx2Gather(), Neon(), PORTABLE
 TARGETS = {target.name: target for target in _FASTEST_FIRST}
 
-__all__ = ["PORTABLE", "TARGETS", "Run", "Target", "choose_target", "usable_targets"]
+__all__ = ["PORTABLE", "TARGETS", "Run", "Target", "choose_target", "find_target", "usable_targets"]
 
 
 def usable_targets() -> list[Target]:
@@ -25,7 +25,13 @@ def choose_target(name: str | None = None) -> Target:
         name = os.environ.get("LANEWISE_TARGET") or usable_targets()[0].name
         if os.environ.get("LANEWISE_GATHER") == "1" and f"{name}-gather" in TARGETS:
             name += "-gather"
+    target = find_target(name)
+    target.require_usable()
+    return target
+
+
+def find_target(name: str) -> Target:
+    """This CPU need not be able to run it."""
     if name not in TARGETS:
         raise ValueError(f"unknown target {name!r}: the targets are {', '.join(TARGETS)}")
-    TARGETS[name].require_usable()
     return TARGETS[name]

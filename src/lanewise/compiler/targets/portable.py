@@ -35,10 +35,9 @@ class Target:
     lanes = 8  # rows in a panel
     unrolled_tokens = 1  # up to here, each token count has a kernel of its own; above it they share one
     interleaved_tokens = 1  # whose sums advance in turn, to hide each other's latency
-    centred_runs: tuple[Run, ...] = (
-        Run(4, 32),
-        Run(2, 64),
-    )  # the true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16
+    largest_activation = 127  # in magnitude
+    # The true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16.
+    centred_runs: tuple[Run, ...] = (Run(4, 32), Run(2, 64))
     signed_run = 1  # vectors that `accumulate_signed` can add up: two products of -128 and 127 just fit an int16
     prefetch_distance = 3072  # bytes ahead of the weights in use
     float_tokens = 1  # in a batch, each of which keeps four vectors of sums in registers
@@ -135,11 +134,11 @@ class Target:
         """The four bytes that meet the weight vector with this index, in every lane."""
         return self.broadcast(source + 4 * index, I8)
 
-    # A run's sum is `partial`: here, two int16 in each lane. Activations are never -128.
+    # A run's sum is `partial`: here, two int16 in each lane.
 
     def longest_run(self, top: int) -> int:
-        """For unsigned weights up to `top`: each vector adds at most 2 * top * 127 to an int16, either way."""
-        return 32767 // (2 * top * 127)
+        """For unsigned weights up to `top`: each vector adds at most 2 * top * 128 to an int16, either way."""
+        return 32767 // (2 * top * 128)
 
     def run_starts(self, pair_sums: Value, bias: int) -> Value:
         """Each run's first `partial`, from the sums of the activations that meet its two int16."""

@@ -1,6 +1,6 @@
 """What every precision's multiplication is given, and how it stores its results."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lanewise.compiler import F32, Array, Index, Pointer, Value, loop, maximum, minimum, when
 from lanewise.kernels.panels.sources import Operand
@@ -18,7 +18,7 @@ class Output(NamedTuple):
     scale: Value | float = 1
 
     @property
-    def arguments(self) -> dict[str, Index | Pointer]:
+    def arguments(self) -> dict[str, Any]:
         """As kernels name them."""
         return {"out": self.start, "out_stride": self.stride, "first_row": self.first_row, "rows": self.rows}
 

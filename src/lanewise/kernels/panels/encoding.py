@@ -41,7 +41,8 @@ def choose_encoding(target: Target, format: BlockFormat) -> Encoding:
         return Encoding({code: value % 256 for code, value in values.items()}, step, 0, run, signed=True)
     # Centring needs no correction, and halves a sum's worst case: so use it wherever the runs are no shorter.
     for run in target.centred_runs if format.activation_block == 256 else ():
-        fits = all(-run.bias <= value < run.bias for value in values.values())
+        limit = run.bias * 127 // target.largest_activation
+        fits = all(-limit <= value < run.bias for value in values.values())
         if fits and plain.run.vectors <= run.vectors <= format.sub_block // 4:
             return Encoding({code: value + run.bias for code, value in values.items()}, step, 0, run)
     return plain
