@@ -1,0 +1,122 @@
+"""From lines to records. A record depends on its own line alone, so any process gives the same bytes."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any, Literal
+
+from lanewise.engine.generation.options import Options
+from lanewise.engine.model import Model
+from lanewise.integrations.batch.lines import Line, parse, windows
+from lanewise.integrations.batch.records import record
+
+Fields = Mapping[str, Any]
+_WINDOW_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """What is asked of each line."""
+
+    sampling: Options = field(default_factory=Options)
+    system: str | None = None
+    raw: bool = False
+    score: bool = False
+
+    def __post_init__(self) -> None:
+        if self.raw and self.system is not None:
+            raise ValueError("--system needs the chat template, which --raw leaves out")
+
+
+@dataclass(frozen=True)
+class Job:
+    tag: str  # marks its records
+    task: Task
+    model: Model
+    batch: int = 16
+    draft: Model | Literal["lookup"] | None = None
+
+    def answer(self, lines: Iterable[Line]) -> Iterator[bytes]:
+        """Each line's record, in order."""
+        for window in windows(lines, _WINDOW_BYTES):
+            prepared = [self._prepare(line) for line in window]
+            requests = (request for _, request in prepared if not isinstance(request, Exception))
+            results = self._score(requests) if self.task.score else self._generate(requests)
+            for line, (fields, request) in zip(window, prepared, strict=True):
+                result = {"error": str(request)} if isinstance(request, Exception) else next(results)
+                where = {"line": line.number} if "error" in result else {}
+                yield record(self.tag, line.position, fields, result | where)
+
+    def _prepare(self, line: Line) -> tuple[Fields, tuple[list[int], Any] | Exception]:
+        """A line's fields; and its tokens with what to do with them, or what is wrong with it."""
+        fields: Fields = {}
+        try:
+            fields = parse(line.text)
+            given = {name: value for name, value in fields.items() if value is not None}  # tables fill gaps with null
+            if self.task.score:
+                return fields, self._to_score(given)
+            return fields, (self._tokens(self._prompt(given, self.task.raw), given), self._options(given, line))
+        except (TypeError, ValueError) as error:
+            return fields, error
+
+    def _prompt(self, given: Fields, raw: bool) -> str | list[Any]:
+        """Text to continue, or messages."""
+        if ("prompt" in given) == ("messages" in given):
+            raise ValueError('it needs exactly one of "prompt" and "messages"')
+        system = [] if self.task.system is None else [{"role": "system", "content": self.task.system}]
+        if "prompt" in given:
+            prompt = _text(given, "prompt")
+            is_chat = system or (self.model.tokenizer.has_chat_template and not raw)
+            return [*system, {"role": "user", "content": prompt}] if is_chat else prompt
+        match given["messages"]:
+            case [{"role": "system"}, *_] as messages:
+                return list(messages)
+            case [_, *_] as messages:
+                return [*system, *messages]
+        raise TypeError('"messages" must be a list of one or more objects with a role and content')
+
+    def _tokens(self, prompt: str | list[Any], given: Fields, *, finished: bool = False) -> list[int]:
+        if isinstance(prompt, str):
+            return self.model.tokenize(prompt)
+        return self.model.tokenize_chat(prompt, tools=given.get("tools"), add_generation_prompt=not finished)
+
+    def _options(self, given: Fields, line: Line) -> Fields:
+        digest = blake2b(f"{self.task.sampling.seed or 0} {line.position}".encode(), digest_size=8).digest()
+        shared = vars(self.task.sampling) | {"seed": int.from_bytes(digest)}
+        return {name: given.get(name, value) for name, value in shared.items()}
+
+    def _to_score(self, given: Fields) -> tuple[list[int], int]:
+        """The tokens, and the first that counts."""
+        if "completion" not in given:
+            return self._tokens(self._prompt(given, raw=True), given, finished=True), 1
+        prompt, completion = self._prompt(given, self.task.raw), _text(given, "completion")
+        both = (
+            prompt + completion if isinstance(prompt, str) else [*prompt, {"role": "assistant", "content": completion}]
+        )
+        before, whole = self._tokens(prompt, given), self._tokens(both, given, finished=True)
+        # A token may span the join, and then it counts as the completion's.
+        differing = (index for index, (old, new) in enumerate(zip(before, whole, strict=False)) if old != new)
+        return whole, max(next(differing, len(before)), 1)
+
+    def _generate(self, requests: Iterable[tuple[list[int], Fields]]) -> Iterator[dict[str, Any]]:
+        for text, error in self.model.generate_each(requests, batch=self.batch, draft=self.draft):
+            yield {"text": text} if error is None else ({"text": text} if text else {}) | {"error": str(error)}
+
+    def _score(self, requests: Iterable[tuple[list[int], int]]) -> Iterator[dict[str, Any]]:
+        for tokens, first in requests:
+            try:
+                if not len(scores := self.model.log_probabilities(tokens, first)):
+                    raise ValueError("it has no token to score")
+                if not math.isfinite(total := math.fsum(scores.tolist())):
+                    raise ValueError("the model's logits are not finite")
+            except ValueError as error:
+                yield {"error": str(error)}
+            else:
+                yield {"log_probability": total, "tokens": len(scores)}
+
+
+def _text(given: Fields, name: str) -> str:
+    if not isinstance(text := given[name], str):
+        raise TypeError(f'"{name}" must be text, not {type(text).__name__}')
+    return text
