@@ -1,0 +1,151 @@
+"""A GGUF model's transformers config: what transformers reads from the file, and what it overlooks there."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gguf
+import numpy as np
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.integrations.gguf import GGUF_CONFIG_ARCHS
+
+from lanewise.engine.storage import as_floats
+from lanewise.files.errors import ModelFileError
+from lanewise.files.stored import Stored
+
+LIKE_LLAMA = "llama", "granite", "granitemoe"  # transformers reads only the first, but has models for them all
+_OVERLOOKED = {
+    "feed_forward_length": "n_inner",
+    "context_length": "n_positions",
+    "attention.key_length": "head_dim",
+    "attention.scale": "attention_multiplier",
+    "attention.layer_norm_epsilon": "norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "embedding_scale": "embedding_multiplier",
+    "expert_count": "num_local_experts",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_weights_norm": "norm_topk_prob",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "logit_scale": "logits_scaling",
+    "residual_scale": "residual_multiplier",
+}
+_ROPE = {
+    "factor": "factor",
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+}
+_BLOCKS_IN_27B = {"gemma2": 46, "gemma3": 62}  # the one size whose scores are not scaled by the head's size
+
+
+def read_config(metadata: Mapping[str, Any], tensors: dict[str, Stored]) -> Any:
+    """Takes out of `tensors` those that become settings."""
+    architecture = metadata.get("general.architecture")
+    if not isinstance(architecture, str) or "token_embd.weight" not in tensors:
+        raise ModelFileError("it is not a language model: it lacks general.architecture or 'token_embd.weight'")
+    if any(key.startswith("prism.hadamard.") for key in metadata):
+        raise ModelFileError("its weights are rotated (prism.hadamard), which transformers' models do not undo")
+    prefix = f"{architecture}."
+    settings = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    values = _as_transformers_reads(
+        "llama" if architecture in LIKE_LLAMA else architecture, settings, metadata, tensors
+    )
+    values["vocab_size"] = tensors["token_embd.weight"].shape[0]
+    if architecture not in GGUF_CONFIG_ARCHS:
+        _correct(values, architecture, settings, tensors)
+    return AutoConfig.for_model(**values)
+
+
+def _as_transformers_reads(
+    architecture: str, settings: dict[str, Any], metadata: Mapping[str, Any], tensors: Mapping[str, Stored]
+) -> dict[str, Any]:
+    """From a stand-in for the file. Its reader takes seconds over a vocabulary, and sees only one shard."""
+    keys = {f"{architecture}.{key}": value for key, value in settings.items() if value not in ("", [])}
+    keys |= {key: value for key, value in metadata.items() if key.endswith("_token_id")}
+    keys["tokenizer.ggml.tokens"] = ["a", "b"]
+    if architecture.startswith("t5") and "general.name" in metadata:  # which tells UMT5 from T5
+        keys["general.name"] = metadata["general.name"]
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        writer = gguf.GGUFWriter(Path(folder, "settings.gguf"), architecture)
+        for key, value in keys.items():
+            writer.add_key_value(key, value, _type(value))
+        for name in tensors:
+            writer.add_tensor(name, np.zeros(1, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        try:
+            return PreTrainedConfig.get_config_dict(folder, gguf_file="settings.gguf")[0]
+        except KeyError as error:
+            raise ModelFileError(f"it lacks the setting {error}") from None
+        except ValueError as error:
+            raise ModelFileError(f"transformers cannot read it: {error}") from None
+
+
+def _correct(values: dict[str, Any], architecture: str, settings: dict[str, Any], tensors: dict[str, Stored]) -> None:
+    """Without these, transformers runs a model with its class's defaults, and so gives wrong results."""
+    if architecture in LIKE_LLAMA:
+        values["model_type"] = "mixtral" if architecture == "llama" and settings.get("expert_count") else architecture
+        values["attention_bias"] = "blk.0.attn_q.bias" in tensors
+        values["mlp_bias"] = "blk.0.ffn_up.bias" in tensors
+        if values["model_type"] == "llama" and settings.get("attention.sliding_window"):
+            values["model_type"] = "mistral"
+    if architecture == "gemma4":  # its settings differ by layer, and transformers' defaults stand for them
+        tensors.pop("rope_freqs.weight", None)
+        return
+    defaults = AutoConfig.for_model(values["model_type"])
+    for key, name in _OVERLOOKED.items():
+        if key in settings and (hasattr(defaults, name) or name == "head_dim") and architecture != "t5":
+            values[name] = settings[key]
+    if values.get("sliding_window") == 0:
+        values["sliding_window"] = None
+    if architecture == "stablelm":
+        values["use_parallel_residual"] = "blk.0.ffn_norm.weight" not in tensors
+    if architecture == "falcon":
+        values["new_decoder_architecture"] = "blk.0.attn_norm_2.weight" in tensors
+        values["num_kv_heads"] = settings.get("attention.head_count_kv", 1)
+    if architecture in _BLOCKS_IN_27B:
+        is_27b = values["num_hidden_layers"] == _BLOCKS_IN_27B[architecture]
+        width = values["hidden_size"] // values["num_attention_heads"]
+        values["query_pre_attn_scalar"] = width if is_27b else values.get("head_dim", defaults.head_dim)
+    if getattr(defaults, "rope_parameters", None):
+        rope = _rope(values, settings, tensors)
+        if architecture == "gemma3":
+            local = {"rope_type": "default", "rope_theta": settings.get("rope.freq_base_swa", 1e4)}
+            rope = {"full_attention": rope, "sliding_attention": local}
+        values["rope_parameters"] = rope
+
+
+def _rope(values: dict[str, Any], settings: dict[str, Any], tensors: dict[str, Stored]) -> dict[str, Any]:
+    for name in "rope_theta", "rope_scaling":
+        values.pop(name, None)
+    rope = {"rope_type": "default", "rope_theta": settings.get("rope.freq_base", 1e4)}
+    size = values.get("head_dim") or values["hidden_size"] // values["num_attention_heads"]
+    if (rotated := settings.get("rope.dimension_count", size)) != size or values["model_type"] == "stablelm":
+        rope["partial_rotary_factor"] = values["partial_rotary_factor"] = rotated / size
+    scaling = {name: settings[full] for key, name in _ROPE.items() if (full := f"rope.scaling.{key}") in settings}
+    kind = settings.get("rope.scaling.type", "linear")
+    factor = scaling.get("factor") or settings.get("rope.scale_linear") or 1.0
+    magnitude = settings.get("rope.scaling.attn_factor", 1.0)
+    if "rope_factors_long.weight" in tensors and "rope_factors_short.weight" in tensors:
+        for length in "long", "short":
+            factors = tensors.pop(f"rope_factors_{length}.weight")
+            rope[f"{length}_factor"] = as_floats(factors.parts[0][0], factors.format).tolist()
+        values["original_max_position_embeddings"] = original = scaling["original_max_position_embeddings"]
+        factor = values["max_position_embeddings"] / original
+        return rope | scaling | {"rope_type": "longrope", "factor": factor, "attention_factor": magnitude}
+    if kind not in ("none", "linear", "yarn") or magnitude != 1:
+        raise ModelFileError(f"its rope scaling, {kind!r} with a magnitude of {magnitude}, is not supported")
+    if kind == "none" or factor == 1:
+        return rope
+    return rope | {"rope_type": kind, "factor": float(factor)} | (scaling if kind == "yarn" else {})
+
+
+def _type(value: Any) -> gguf.GGUFValueType:
+    return gguf.GGUFValueType.INT64 if type(value) is int else gguf.GGUFValueType.get_type(value)
