@@ -10,7 +10,7 @@ from pathlib import Path
 from lanewise.files.shards import SHARD_NAME
 from lanewise.files.sources import TOKENIZER_FILES, find_source
 from lanewise.integrations.batch.job import Task
-from lanewise.integrations.batch.lines import Line
+from lanewise.integrations.batch.lines import Line, parse
 
 _PARTS = "other prompts", "another model", "other options"
 
@@ -19,7 +19,7 @@ def tag_of(lines: Iterable[Line], model: str, task: Task, quantize: str | None, 
     """Files count by their contents, so they may move between a run and its resumption."""
     source = find_source(model)
     options = json.dumps([asdict(task), quantize or source.quantize, context])
-    parts = (line.text for line in lines), map(_contents, _model_files(source.path)), [options]
+    parts = map(_meaning, lines), map(_contents, _model_files(source.path)), [options]
     return "-".join(map(_digest, parts))
 
 
@@ -33,6 +33,14 @@ def _digest(texts: Iterable[str]) -> str:
     for text in texts:
         digest.update(f"{text}\n".encode(errors="surrogateescape"))
     return digest.hexdigest()[:10]
+
+
+def _meaning(line: Line) -> str:
+    """The same however JSON spells it."""
+    try:
+        return json.dumps(parse(line.text), sort_keys=True)
+    except ValueError:
+        return line.text
 
 
 def _contents(path: Path) -> str:

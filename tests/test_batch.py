@@ -1,0 +1,264 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from lanewise.cli import main
+from lanewise.integrations.batch import job
+from lanewise.integrations.batch.resuming import open_output
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "prompts.jsonl"
+DRAWN = "--max-tokens", 8, "--temperature", 1
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def jsonl(*lines):
+    return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
+
+
+def numbered(count):
+    return jsonl(*({"id": index, "prompt": f"Hello é {index}"} for index in range(count)))
+
+
+def records(data):
+    return [json.loads(line) for line in data.splitlines()]
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "answers.jsonl"
+
+
+@pytest.fixture
+def batch(model, tmp_path, output, capsys):
+    """Gives the exit status and the output. Its `errors` is what it wrote to standard error."""
+
+    def batch(data, *options, over=b"", source=model.source):
+        (tmp_path / "prompts.jsonl").write_bytes(data)
+        output.write_bytes(over)
+        with pytest.raises(SystemExit) as stop:
+            main([*map(str, ["batch", source, tmp_path / "prompts.jsonl", "-o", output, *options])])
+        batch.errors = capsys.readouterr().err
+        return stop.value.code or 0, output.read_bytes()
+
+    return batch
+
+
+def test_the_example_runs(batch):
+    status, data = batch(EXAMPLE.read_bytes(), "--max-tokens", 8)
+    assert (status, [each["id"] for each in records(data) if "text" in each]) == (0, ["capital", "haiku", "größe"])
+
+
+def test_answers_are_those_of_the_model_in_order(batch, model):
+    own = {"temperature": 1, "seed": 5, "max_tokens": 3}
+    lines = {"prompt": "Hello", "messages": None}, {"messages": HELLO, **own}, {"prompt": "the user"}
+    expected = [
+        "".join(model.chat(HELLO, max_tokens=8)),
+        "".join(model.chat(HELLO, **own)),
+        "".join(model.chat([{"role": "user", "content": "the user"}], max_tokens=8)),
+    ]
+    answers = records(batch(jsonl(*lines), "--max-tokens", 8)[1])
+    assert [(each["index"], each["text"]) for each in answers] == list(enumerate(expected))
+    continued = records(batch(jsonl(lines[0]), "--max-tokens", 8, "--raw")[1])
+    assert continued[0]["text"] == "".join(model.generate("Hello", max_tokens=8))
+
+
+def test_the_system_message_is_for_lines_that_have_none(batch, model):
+    brief, own = ([{"role": "system", "content": text}, *HELLO] for text in ("brief", "the world"))
+    data = batch(jsonl({"prompt": "Hello"}, {"messages": HELLO}, {"messages": own}), "--system", "brief", "--score")[1]
+    counts = [len(model.tokenize_chat(each, add_generation_prompt=False)) - 1 for each in (brief, brief, own)]
+    assert [each["tokens"] for each in records(data)] == counts
+
+
+def test_fields_are_carried_and_none_is_overwritten(batch):
+    line = rb'{"prompt": "Hi", "id": [1, {"a": "\ud800"}], "text": "t", "input_text": "i", "error": "e", "job": 2}'
+    status, data = batch(line, "--max-tokens", 0)
+    carried = {"id": [1, {"a": "\ud800"}], "input_input_text": "t", "input_text": "i", "input_error": "e"}
+    [answer] = records(data)
+    assert status == 0
+    assert answer == {"job": answer["job"], "index": 0, "prompt": "Hi", "input_job": 2, "text": "", **carried}
+
+
+def test_scores_are_those_of_the_model(batch, model):
+    reply = [*HELLO, {"role": "assistant", "content": " world"}]
+    lines = {"prompt": "Hello world"}, {"prompt": "Hello", "completion": " world"}
+    cases = [
+        (model.tokenize("Hello world"), 1),
+        (model.tokenize("Hello world"), len(model.tokenize("Hello"))),
+        (model.tokenize("Hello world"), 1),
+        (model.tokenize_chat(reply, add_generation_prompt=False), len(model.tokenize_chat(HELLO))),
+    ]
+    answers = records(batch(jsonl(*lines), "--score", "--raw")[1] + batch(jsonl(*lines), "--score")[1])
+    for answer, (tokens, first) in zip(answers, cases, strict=True):
+        assert answer["tokens"] == len(tokens) - first
+        assert answer["log_probability"] == pytest.approx(model.log_probabilities(tokens, first).sum())
+    assert "no token to score" in records(batch(jsonl({"prompt": ""}), "--score")[1])[0]["error"]
+
+
+def test_each_line_has_its_own_repeatable_draws(batch, monkeypatch):
+    same = jsonl(*[{"prompt": "Hello"}] * 6)
+    first = batch(same, *DRAWN)
+    texts = {each["text"] for each in records(first[1])}
+    assert len(texts) == 6
+    assert texts.isdisjoint(each["text"] for each in records(batch(same, *DRAWN, "--seed", 1)[1]))
+    monkeypatch.setattr(job, "_WINDOW_BYTES", 4000)
+    assert batch(same, *DRAWN, "--batch", 2, "--threads", 1, "--draft", "lookup", "--layout", "compact") == first
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"prompt": "Hi"', "not one whole JSON object"),
+        (b'"Hi"', "not a JSON object"),
+        (b"null", "not a JSON object"),
+        (b'{"prompt": "\xe9"}', "not UTF-8"),
+        (b'{"question": "Hi"}', 'exactly one of "prompt" and "messages"'),
+        (b'{"prompt": "Hi", "messages": []}', "exactly one of"),
+        (b'{"prompt": [1]}', '"prompt" must be text'),
+        (b'{"messages": "Hi"}', '"messages" must be a list'),
+        (b'{"messages": [{"content": "Hi"}]}', "role"),
+        (b'{"prompt": "Hi", "top_p": 2}', "top_p must be"),
+        (jsonl({"prompt": "é" * 500}).strip(), "do not fit in the context"),
+        (b'{"prompt": "Hi", "a": ' + b"[" * 64 + b"]" * 64 + b"}", "nested"),
+        (b"[" * 100_000, "nested"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_reported_in_its_place(batch, line, cause):
+    good, options = b'{"prompt": "Hi"}\n', ("--max-tokens", 4, "--context", 64)
+    status, data = batch(good + b"\n" + line + b"\n" + good, *options)
+    before, bad, after = records(data)
+    assert before["text"] == after["text"]
+    assert (bad["line"], "text" in bad) == (3, False) and cause in bad["error"]
+    assert "1 of 3 lines failed" in status and f"line 3: {bad['error']}" in batch.errors
+    assert batch(good + b"\n" + line + b"\n" + good, *options, over=data) == (status, data)
+
+
+def test_a_reply_that_fills_the_context_keeps_its_text(batch, model):
+    [answer] = records(batch(jsonl({"prompt": "Hello"}), "--raw", "--context", 12)[1])
+    assert "filled the context" in answer["error"]
+    assert answer["text"] and "".join(model.generate("Hello", max_tokens=20)).startswith(answer["text"])
+
+
+def test_files_as_people_save_them_give_the_same_bytes(batch):
+    clean = jsonl({"prompt": "你好\u2028\x85é"}, {"prompt": "Hello"})
+    expected, mark = batch(clean, *DRAWN), b"\xef\xbb\xbf"
+    assert (expected[0], len(records(expected[1]))) == (0, 2)
+    for ending in b"\r\n", b"\r", b" \n\n\t\n", b"\n" + mark:
+        assert batch(mark + clean.replace(b"\n", ending), *DRAWN) == expected
+    assert batch(b"\n" + clean.strip(), *DRAWN) == expected
+    assert batch(clean.replace("é".encode(), rb"\u00e9").replace(b": ", b":"), *DRAWN) == expected
+    assert batch(b"\n") == (0, b"")
+
+
+def test_a_file_of_another_kind_gets_one_error(batch):
+    assert "line 1: it is not UTF-8" in batch(numbered(3).decode().encode("utf-16"))[0]
+    status, data = batch(json.dumps([{"prompt": "Hello"}], indent=2).encode())
+    assert "is not JSONL" in status and not data
+
+
+def test_it_resumes_from_any_byte_without_repeating_work(batch, monkeypatch):
+    prompts = numbered(2) + b"bad\n" + numbered(1)
+    whole = batch(prompts, *DRAWN)
+    ends = [index + 1 for index, byte in enumerate(whole[1]) if byte == ord("\n")]
+    seen, parse = [], job.parse
+    monkeypatch.setattr(job, "parse", lambda text: seen.append(text) or parse(text))
+    for cut in 1, 30, whole[1].index("é".encode()) + 1, *(end + step for end in ends for step in (-1, 0, 5)):
+        seen.clear()
+        assert batch(prompts, *DRAWN, over=whole[1][:cut]) == whole
+        assert len(seen) == sum(end > cut for end in ends)
+
+
+def test_a_killed_run_resumes(batch, model, tmp_path):
+    whole, killed = batch(numbered(500), *DRAWN)[1], tmp_path / "killed.jsonl"
+    arguments = "batch", model.source, tmp_path / "prompts.jsonl", "-o", killed, *DRAWN, "--batch", 1
+    command = [sys.executable, "-m", "lanewise", *map(str, arguments)]
+    with subprocess.Popen(command) as process:
+        while process.poll() is None and not (killed.exists() and killed.stat().st_size):
+            time.sleep(0.002)
+        process.kill()
+    subprocess.run(command, check=True)
+    assert killed.read_bytes() == whole
+
+
+def test_another_jobs_output_is_refused_and_left_alone(batch, model, tiny_file, tmp_path):
+    whole = batch(numbered(3), *DRAWN)[1]
+    first, second, third = whole.splitlines(keepends=True)
+
+    def refusal(*options, over=first + second[:70], count=3, **rest):
+        status, data = batch(numbered(count), *DRAWN, *options, over=over, **rest)
+        assert data == over
+        return status
+
+    assert "a job with other prompts." in refusal(count=4)
+    assert "a job with another model." in refusal(source=tiny_file("llama"))
+    for options in ("--seed", 1), ("--score",), ("--raw",), ("--context", 64), ("--system", "brief"):
+        assert "a job with other options." in refusal(*options)
+    for foreign in b"notes", b"\n", numbered(3):
+        assert "is not an output of" in refusal(over=foreign)
+    for damaged in first + third, first + first, first + b"notes", first + second[:70] + b"\n" + third:
+        assert "changed or damaged at its line 2" in refusal(over=damaged)
+    assert "changed or damaged at its line 1" in refusal(over=second)
+    moved = shutil.copy(model.source, tmp_path / "moved.gguf")
+    assert batch(numbered(3), *DRAWN, over=first, source=moved) == (0, whole)
+
+
+def test_a_model_counts_by_its_contents(batch, model, tmp_path):
+    path = Path(shutil.copy(model.source, tmp_path / "model.gguf"))
+    data, weights = batch(numbered(1), *DRAWN, source=path)[1], bytearray(path.read_bytes())
+    weights[-100] ^= 1
+    (changed := tmp_path / "changed.gguf").write_bytes(weights)
+    assert "another model" in batch(numbered(1), *DRAWN, over=data, source=changed.replace(path))[0]
+
+
+def test_the_output_must_be_a_file_of_its_own(run, model, tmp_path):
+    (prompts := tmp_path / "prompts.jsonl").write_bytes(numbered(1))
+    os.link(prompts, tmp_path / "link")
+    for name in prompts, tmp_path / "link":
+        assert "is the input" in run("batch", model.source, prompts, "-o", name)[0]
+    assert "ordinary file" in run("batch", model.source, prompts, "-o", tmp_path)[0]
+    assert prompts.read_bytes() == numbered(1)
+
+
+def test_a_second_run_on_one_output_is_refused(batch, output):
+    with open_output(output, "tag"):
+        status, data = batch(numbered(1), *DRAWN)
+    assert "another run is writing" in status and not data
+
+
+def test_memory_does_not_grow_with_the_input(run, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "_WINDOW_BYTES", 100_000)
+
+    def peak(count):
+        (prompts := tmp_path / f"{count}.jsonl").write_bytes(jsonl({"prompt": "Hi", "notes": "x" * 10_000}) * count)
+        tracemalloc.start()
+        try:
+            assert run("batch", model.source, prompts, "-o", f"{prompts}.out", "--raw", "--max-tokens", 0)[0] == 0
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(100) + 2e6 > peak(1000)  # which has 9 MB more text
+
+
+def test_options_that_do_not_go_together(batch):
+    assert "--workers needs --ray" in batch(numbered(1), "--workers", 2)[0]
+    assert "--raw leaves out" in batch(numbered(1), "--raw", "--system", "brief")[0]
+    assert "--layout cannot go with --ray" in batch(numbered(1), "--ray", "--layout", "mapped")[0]
+
+
+def test_only_the_ray_option_needs_ray(python, model, output):
+    arguments = ["batch", model.source, str(EXAMPLE), "-o", str(output), "--max-tokens", "1"]
+    printed = python(
+        "import sys\nsys.modules['ray'] = None\nfrom lanewise.cli import main\n"
+        "for extra in [], ['--ray']:\n"
+        f"    try: main({arguments} + extra)\n"
+        "    except SystemExit as stop: print(stop.code or 0)"
+    )
+    assert printed.startswith("0\n") and 'pip install ".[ray]"' in printed
