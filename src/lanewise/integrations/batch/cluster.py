@@ -16,14 +16,11 @@ LOCAL = "local"
 
 @contextmanager
 def connected(address: str, local_cpus: int) -> Iterator[None]:
-    # Otherwise Ray's core prints an error about the way that Ray Data itself starts every worker.
-    quiet = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
     try:
-        with patch.dict(os.environ, quiet):
-            if address == LOCAL:
-                _start_local(local_cpus)
-            else:
-                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        if address == LOCAL:
+            _start_local(local_cpus)
+        else:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         yield
     finally:
         ray.shutdown()
