@@ -6,10 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lanewise.engine.models import ARCHITECTURES, Llama
 from lanewise.files.errors import ModelFileError
 from lanewise.files.shards import read_shards
-from lanewise.files.stored import Stored
+from lanewise.files.stored import Stored, without_repeats
 from lanewise.text import Tokenizer, tokenizer_from_gguf
 
 HEADER = "header.gguf"
@@ -31,7 +33,7 @@ def read_gguf(path: Path) -> Checkpoint:
         raise ModelFileError(f"{path} has the architecture {name!r:.60}, and lanewise runs {', '.join(ARCHITECTURES)}")
     prefixes = f"{name}.", "prism.hadamard."  # the second says that the weights are rotated, which is to be refused
     settings = {key.removeprefix(f"{name}."): value for key, value in metadata.items() if key.startswith(prefixes)}
-    tensors = {new: each for name, tensor in tensors.items() for new, each in split_gate_from_up(name, tensor)}
+    tensors = without_repeats(pair for name, tensor in tensors.items() for pair in split_gate_from_up(name, tensor))
     tokenizer = partial(tokenizer_from_gguf, metadata) if "tokenizer.ggml.tokens" in metadata else None
     return Checkpoint(
         ARCHITECTURES[name], settings, tensors, True, tokenizer, {HEADER: file.header()} if tokenizer else {}
@@ -45,5 +47,5 @@ def split_gate_from_up(name: str, tensor: Stored) -> Iterator[tuple[str, Stored]
         return
     experts, half, cols = tensor.shape[0], tensor.shape[1] // 2, tensor.shape[2]
     for side, rows in ("gate", slice(half)), ("up", slice(half, None)):
-        parts = [part[rows] for part in tensor.parts]
+        parts: Any = np.asarray(tensor.parts)[:, rows]
         yield name.replace("gate_up", side), tensor._replace(shape=(experts, half, cols), parts=parts)

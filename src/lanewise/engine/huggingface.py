@@ -9,10 +9,10 @@ from typing import Any
 from lanewise.engine.checkpoint import Checkpoint, split_gate_from_up
 from lanewise.engine.models import ARCHITECTURES, Llama
 from lanewise.files.errors import ModelFileError
-from lanewise.files.json import read_json
+from lanewise.files.json import read_json, read_small
 from lanewise.files.safetensors import read_safetensors
 from lanewise.files.sources import TOKENIZER_FILES
-from lanewise.files.stored import Stored
+from lanewise.files.stored import Stored, without_repeats
 from lanewise.text import tokenizer_from_folder
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
@@ -72,11 +72,11 @@ def read_folder(folder: Path) -> Checkpoint:
         raise ModelFileError(f"{path} has a quantization_config: use the unquantised model, or a GGUF file of it")
     try:
         settings = _settings(known[type], _DEFAULTS | known[type].model_types[type] | config.get("text_config", config))
-    except (AttributeError, KeyError, TypeError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelFileError(f"{path} has a setting that is missing or of the wrong type: {error}") from None
     tensors = _tensors(read_safetensors(folder), _NAMES | known[type].tensor_names)
     tokenizer = partial(tokenizer_from_folder, folder) if (folder / "tokenizer.json").exists() else None
-    files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if tokenizer and (folder / name).exists()}
+    files = {name: read_small(folder / name) for name in TOKENIZER_FILES if tokenizer and (folder / name).exists()}
     return Checkpoint(known[type], settings, tensors, False, tokenizer, files)
 
 
@@ -104,8 +104,8 @@ def _settings(architecture: type[Llama], config: dict[str, Any]) -> dict[str, An
 
 def _tensors(stored: Mapping[str, Stored], names: Mapping[str, str]) -> dict[str, Stored]:
     """A name with no translation is kept, to be refused as unused."""
-    tensors: dict[str, Stored] = {}
-    experts: dict[str, dict[int, Stored]] = {}
+    tensors: list[tuple[str, Stored]] = []
+    experts: dict[str, list[tuple[int, Stored]]] = {}
     for name, tensor in stored.items():
         if _NOT_FOR_TEXT.fullmatch(name):
             continue
@@ -114,10 +114,10 @@ def _tensors(stored: Mapping[str, Stored], names: Mapping[str, str]) -> dict[str
         if part := names.get((match["group"] or "") + match["part"]):
             name = (f"blk.{match['block']}." if match["block"] else "") + part + (match["kind"] or ".weight")
         if part and match["expert"]:
-            experts.setdefault(name, {})[int(match["expert"])] = tensor
+            experts.setdefault(name, []).append((int(match["expert"]), tensor))
         else:
-            tensors.update(split_gate_from_up(name, tensor))
-    return tensors | {name: _stack(each) for name, each in experts.items()}
+            tensors += split_gate_from_up(name, tensor)
+    return without_repeats(tensors + [(name, _stack(without_repeats(each))) for name, each in experts.items()])
 
 
 def _stack(experts: Mapping[int, Stored]) -> Stored:

@@ -102,7 +102,7 @@ class Model:
 
     def log_probabilities(self, tokens: Prompt, first: int = 1) -> NDArray[np.float32]:
         """The natural logarithm of the probability of each of `tokens[first:]`, given those before it."""
-        check_number("first", first, Integral, 1)
+        first = check_number("first", first, Integral, 1)
         ids, network, parts = self._tokens(tokens), self._network, [np.empty(0, np.float32)]
         for start, feed in self._feeds(ids[:-1] if first < len(ids) else [], first - 1):
             stop = start + len(feed.tokens) + 1
@@ -174,6 +174,7 @@ class Model:
             raise TypeError(f"tokens must be integers, not {ids.dtype if ids.ndim else type(tokens).__name__}")
         if ids.ndim != 1:
             raise ValueError(f"tokens must be one list of integers, not of shape {ids.shape}")
+        ids = ids.copy()  # which no other thread can change once it is checked
         if (outside := ids[(ids < 0) | (ids >= self.vocabulary)]).size:
             raise ValueError(f"token {outside[0]} is outside the vocabulary of {self.vocabulary:,}")
         return list(ids.tolist())

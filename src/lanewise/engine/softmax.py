@@ -35,4 +35,5 @@ def log_probabilities(
     """Of one token for each row of logits, which it overwrites."""
     chosen = logits[np.arange(len(tokens)), tokens]
     peaks, totals = exponentiate_in_place(target, logits, threads=threads).T
-    return np.asarray(chosen - peaks - [*map(logarithm, totals.tolist())], np.float32)
+    with np.errstate(all="ignore"):  # logits that are not finite give results that are not
+        return np.asarray(chosen - peaks - [*map(logarithm, totals.tolist())], np.float32)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.compiler import Target
+from lanewise.files.errors import ModelFileError
 from lanewise.files.mapping import release
 from lanewise.files.stored import Stored
 from lanewise.formats import FORMATS, BlockFormat, Codebook, Format
@@ -114,6 +115,7 @@ class Storage:
                 floats = as_floats(raw[first : first + step], tensor.format)
                 result[first : first + step] = quantized_bytes(floats, format, self.target, self.threads)
             except ValueError:
-                raise ValueError(f"the tensor {tensor.name!r} has a weight that {format.name} cannot reach") from None
+                problem = f"the tensor {tensor.name!r} has a weight that {format.name} cannot reach"
+                raise ModelFileError(problem) from None
             release(raw[first : first + step])
         return result

@@ -10,6 +10,7 @@ from lanewise.files.errors import ModelFileError, refuse_placeholder
 MAX_KEYS = 100_000
 MAX_TENSORS = 1_000_000
 MAX_ELEMENTS = 8_000_000  # in all the arrays together
+MAX_ARRAYS = 100_000
 MAX_HEADER_BYTES = 512 << 20
 MAX_NESTING = 8
 MAX_DIMENSIONS = 4
@@ -72,7 +73,7 @@ def _check_limit(count: int, limit: int, what: str) -> None:
 
 class _Cursor:
     def __init__(self, data: mmap | bytes) -> None:
-        self.data, self.position, self.elements = data, 4, 0
+        self.data, self.position, self.elements, self.arrays = data, 4, 0, 0
         self.end = min(len(data), MAX_HEADER_BYTES)
 
     def _past_end(self, position: int) -> ModelFileError:
@@ -115,6 +116,8 @@ class _Cursor:
         if type_id != _ARRAY:
             raise ModelFileError(f"it is damaged: a metadata value near byte {self.position:,} has the type {type_id}")
         _check_limit(depth + 1, MAX_NESTING, "levels of nested arrays")
+        self.arrays += count
+        _check_limit(self.arrays, MAX_ARRAYS, "arrays in its metadata")
         arrays = []
         for _ in range(count):
             (element_type,), (length,) = self.numbers("I"), self.numbers("Q")

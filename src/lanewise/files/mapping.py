@@ -1,5 +1,6 @@
 """Files mapped into memory."""
 
+import errno
 import mmap
 import os
 from pathlib import Path
@@ -15,7 +16,12 @@ _MAPPED_TOGETHER = 2 << 20  # touching a page can bring in this much around it
 def map_file(path: Path) -> mmap.mmap | bytes:
     with path.open("rb") as file:
         empty = os.fstat(file.fileno()).st_size == 0  # which cannot be mapped
-        return b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        try:
+            return b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            if error.errno == errno.ENOMEM:
+                raise MemoryError(f"there is no room to map {path}") from None
+            raise
 
 
 def release(view: NDArray[np.uint8]) -> None:

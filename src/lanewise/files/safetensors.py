@@ -1,5 +1,6 @@
 """The safetensors files of a Hugging Face folder."""
 
+import os
 from math import prod
 from pathlib import Path
 
@@ -8,9 +9,10 @@ import numpy as np
 from lanewise.files.errors import ModelFileError, refuse_placeholder
 from lanewise.files.json import read_json
 from lanewise.files.mapping import map_file
-from lanewise.files.stored import Stored
+from lanewise.files.stored import Stored, without_repeats
 
 _ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2}
+_MAX_DIMENSIONS = 8
 
 
 def read_safetensors(folder: Path) -> dict[str, Stored]:
@@ -20,14 +22,14 @@ def read_safetensors(folder: Path) -> dict[str, Stored]:
         if not isinstance(places, dict) or not all(isinstance(n, str) and n == Path(n).name for n in places.values()):
             raise ModelFileError(f"the weight_map of {index} must give each tensor the name of a file in that folder")
         names = sorted(set(places.values()))
-    return {tensor.name: tensor for name in names for tensor in _read_file(folder / name)}
+    return without_repeats((tensor.name, tensor) for name in names for tensor in _read_file(folder / name))
 
 
 def _read_file(path: Path) -> list[Stored]:
     """The library checks the header. It would copy each tensor, and has no BF16 for NumPy, so the views are ours."""
     from safetensors import SafetensorError, safe_open
 
-    if not path.is_file():
+    if not os.path.isfile(path):  # which, unlike `Path.is_file`, takes any name
         raise ModelFileError(f"{path} is missing")
     data, tensors = map_file(path), []
     try:
@@ -41,6 +43,8 @@ def _read_file(path: Path) -> list[Stored]:
     for name, format, shape in entries:
         if format not in _ITEM_SIZES:
             raise ModelFileError(f"the tensor {name!r} of {path} is {format}, and not {' or '.join(_ITEM_SIZES)}")
+        if len(shape) > _MAX_DIMENSIONS:
+            raise ModelFileError(f"the tensor {name!r} of {path} has {len(shape):,} dimensions")
         size = prod(shape) * _ITEM_SIZES[format]
         tensors.append(Stored.of(name, format, shape, rest[:size].reshape(*shape[:-1], -1) if size else rest[:0]))
         rest = rest[size:]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lanewise.files.errors import ModelFileError
 from lanewise.files.gguf import GGUFFile
-from lanewise.files.stored import Stored
+from lanewise.files.stored import Stored, without_repeats
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 
@@ -13,13 +13,11 @@ SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gg
 def read_shards(path: Path) -> tuple[GGUFFile, dict[str, Stored]]:
     """From any one of the files: the first, which has the metadata, and all the tensors."""
     files = _open_all(GGUFFile(path))
-    tensors: dict[str, Stored] = {}
-    for file in files:
-        for name, tensor in file.tensors.items():
-            if name in tensors:
-                raise ModelFileError(f"the tensor {name!r} of {file.path} is in an earlier shard too")
-            tensors[name] = Stored.of(name, tensor.format, tensor.shape, file.raw(name))
-    return files[0], tensors
+    return files[0], without_repeats(
+        (name, Stored.of(name, tensor.format, tensor.shape, file.raw(name)))
+        for file in files
+        for name, tensor in file.tensors.items()
+    )
 
 
 def _open_all(given: GGUFFile) -> list[GGUFFile]:
@@ -33,7 +31,7 @@ def _open_all(given: GGUFFile) -> list[GGUFFile]:
     files = []
     for index in range(int(name["count"])):
         path = given.path.with_name(f"{name['stem']}-{index + 1:05}-of-{name['count']}.gguf")
-        if not path.exists():
+        if not path.is_file():
             raise ModelFileError(f"the shard {path} is missing")
         files.append(given if path == given.path else GGUFFile(path))
         if (files[-1].metadata.get("split.no"), files[-1].metadata.get("split.count")) != (index, count):

@@ -4,7 +4,8 @@ import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
-from struct import Struct, pack
+from operator import index
+from struct import Struct
 from time import perf_counter
 from typing import NamedTuple
 
@@ -56,8 +57,8 @@ class Step(NamedTuple):
 
 
 def as_word(number: float) -> int:
-    """An integer as it is, and a float as the bits of a float32."""
-    return int.from_bytes(pack("<f", number), "little") if isinstance(number, float) else number
+    """An integer as it is, and a float as the bits of a float32, which may be infinite."""
+    return int.from_bytes(ctypes.c_float(number), "little") if isinstance(number, float) else index(number)
 
 
 @cache

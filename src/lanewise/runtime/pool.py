@@ -39,11 +39,12 @@ class Pool:
                 self._memory[: scheduler.SEATS] = 0
                 self._set(scheduler.ACQUIRE, ctypes.cast(_acquire_lock, c_void_p).value)
                 self._set(scheduler.RELEASE, ctypes.cast(_release_lock, c_void_p).value)
-            while self.size < size and self._seat(self.size):
-                self.size += 1
+            while self.size < size and self._add_seat():
+                pass
             return max(1, min(size, self.size))
 
-    def _seat(self, index: int) -> bool:
+    def _add_seat(self) -> bool:
+        index = self.size
         seat, lock = scheduler.SEATS + index * scheduler.SEAT_SIZE, _allocate_lock()
         if not lock:
             return False
@@ -51,9 +52,12 @@ class Pool:
         self._memory[seat : seat + scheduler.SEAT_SIZE] = 0
         for offset, value in (scheduler.POOL_ADDRESS, self.address), (scheduler.INDEX, index), (scheduler.LOCK, lock):
             self._set(seat + offset, value)
+        serve = scheduler.serve.address(PORTABLE)
+        # Counted first, in case of Ctrl-C: others do an empty seat's work, but a taken one must never be cleared.
+        self.size += 1
         if index == 0:
             return True
-        serve, programs_own = scheduler.serve.address(PORTABLE), threading.stack_size(_STACK_SIZE)
+        programs_own = threading.stack_size(_STACK_SIZE)
         try:
             return bool(_start_thread(serve, self.address + seat) != -1)
         finally:

@@ -14,6 +14,8 @@ from lanewise.files.errors import ModelFileError
 from lanewise.text.quoting import MARKS
 from lanewise.text.sandbox import Sandbox, render_within_limits
 
+_LONGEST_DATE_FORMAT = 1000  # each character can become hundreds
+
 
 def check_messages(messages: object) -> None:
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence):
@@ -36,7 +38,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     template = _compile(source)
     try:
         return render_within_limits(template, variables)
-    except ModelFileError:
+    except (ModelFileError, MemoryError):
         raise
     except Exception as error:  # a template is a program, and can fail in any way
         raise ValueError(f"the chat template does not accept these messages: {error!s:.500}") from None
@@ -50,7 +52,7 @@ def _compile(source: str) -> Template:
     sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
     try:
         return sandbox.load(source)
-    except (TemplateError, SyntaxError, RecursionError, ValueError) as error:
+    except Exception as error:  # Python's own parser even raises MemoryError for deep nesting
         raise ModelFileError(f"the chat template cannot be compiled: {error!s:.200}") from None
 
 
@@ -78,4 +80,6 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _strftime_now(format: str) -> str:
+    if len(format) > _LONGEST_DATE_FORMAT:
+        raise TemplateError("the format of a date is too long")
     return datetime.now().strftime(format)

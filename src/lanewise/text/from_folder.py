@@ -1,10 +1,13 @@
 """`tokenizer_from_folder`: the tokenizer of a Hugging Face model folder."""
 
+import json
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lanewise.files.errors import ModelFileError
-from lanewise.files.json import read_json
+from lanewise.files.json import read_json, read_small
+from lanewise.text.failures import BlameFile
 from lanewise.text.tokenizer import Tokenizer
 from lanewise.text.vocabulary import Vocabulary, end_tokens
 
@@ -12,10 +15,16 @@ if TYPE_CHECKING:
     import tokenizers
 
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_MAX_GROWTH = 256  # of a text, by the steps before BPE; real tokenizers come to 16 at most
 
 
 def tokenizer_from_folder(path: Path) -> Tokenizer:
     """Only tokenizer.json must be there. A malformed file raises `ModelFileError`."""
+    with BlameFile(f"cannot read the tokenizer in {path}"):
+        return _tokenizer(path)
+
+
+def _tokenizer(path: Path) -> Tokenizer:
     backend, byte_level = _backend(path / "tokenizer.json")
     size = backend.get_vocab_size()
     config = _settings(path / "tokenizer_config.json")
@@ -47,10 +56,11 @@ def tokenizer_from_folder(path: Path) -> Tokenizer:
 def _backend(file: Path) -> tuple["tokenizers.Tokenizer", bool]:
     from tokenizers import Tokenizer, decoders, models
 
-    try:
-        backend = Tokenizer.from_file(str(file))
-    except Exception as error:  # the library raises nothing narrower
-        raise ModelFileError(f"cannot read {file}: {error!s:.200}") from None
+    with BlameFile(f"cannot read {file}"):
+        backend = Tokenizer.from_str(_text(file))
+    steps = [json.loads(step.__getstate__()) for step in (backend.normalizer, backend.pre_tokenizer) if step]
+    if prod(map(_growth, steps)) > _MAX_GROWTH:
+        raise ModelFileError(f"{file} has steps that could make a text over {_MAX_GROWTH} times as long")
     byte_level = isinstance(backend.decoder, decoders.ByteLevel)
     if not isinstance(backend.model, models.BPE) or not (byte_level or backend.model.byte_fallback):
         raise ModelFileError(
@@ -60,6 +70,15 @@ def _backend(file: Path) -> tuple["tokenizers.Tokenizer", bool]:
     backend.no_truncation()
     backend.no_padding()
     return backend, byte_level
+
+
+def _growth(step: dict[str, Any]) -> int:
+    """Roughly. Steps compound, and the library ends the process when it runs out of memory."""
+    if step["type"] == "Sequence":
+        return prod(map(_growth, step.get("normalizers") or step.get("pretokenizers") or []))
+    if step["type"] in ("Split", "Digits", "Punctuation"):
+        return 1
+    return 1 + len(step.get("content") or step.get("prepend") or step.get("precompiled_charsmap") or " ")
 
 
 def _match_before_normalising(backend: "tokenizers.Tokenizer", controls: set[int]) -> None:
@@ -75,7 +94,7 @@ def _match_before_normalising(backend: "tokenizers.Tokenizer", controls: set[int
 
 def _text(file: Path) -> str:
     try:
-        return file.read_text(encoding="utf-8-sig")
+        return read_small(file).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ModelFileError(f"cannot read {file}: {error}") from None
 

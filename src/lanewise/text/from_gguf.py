@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.files.errors import ModelFileError
+from lanewise.text.failures import BlameFile
 from lanewise.text.pretokenizers import PRETOKENIZERS, Pretokenizer
 from lanewise.text.sentencepiece import merges_by_score
 from lanewise.text.tokenizer import Tokenizer
@@ -15,6 +16,8 @@ from lanewise.text.vocabulary import SPACE, Vocabulary, end_tokens
 
 if TYPE_CHECKING:
     import tokenizers
+
+MAX_ADDED_TEXT = 8_000_000  # `tokenizers` takes about 100 bytes for each character, to search for them
 
 _T = TypeVar("_T")
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
@@ -80,6 +83,8 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     types[list(ends)] = _CONTROL
     controls, unused = _having(types, _CONTROL, _UNKNOWN), _having(types, _UNUSED)
     added = controls | _having(types, _USER_DEFINED)
+    if sum(len(tokens[token]) for token in added) > MAX_ADDED_TEXT:
+        raise ModelFileError(f"its special tokens are longer together than the limit of {MAX_ADDED_TEXT:,} characters")
 
     if model == "llama":
         backend, adds_bos = _sentencepiece(fields, tokens, ids, types, roles.get("unknown")), True
@@ -124,10 +129,8 @@ def _byte_level(fields: _Fields, ids: dict[str, int], pretokenizer: Pretokenizer
     for left, right in merges:
         if left + right not in ids:
             raise ModelFileError(f"tokenizer.ggml.merges makes {left + right!r:.40}, which is not a token")
-    try:
+    with BlameFile("tokenizer.ggml.merges does not fit the tokens"):
         backend = Tokenizer(models.BPE(ids, merges, ignore_merges=pretokenizer.whole_words))
-    except Exception as error:  # the library raises nothing narrower
-        raise ModelFileError(f"tokenizer.ggml.merges does not fit the tokens: {error!s:.200}") from None
     if fields.value("ggml.normalizer.nfc", bool, False):
         backend.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pretokenizer.patterns]

@@ -5,6 +5,7 @@ normaliser that drops the marks leaves exactly the original text to be split.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,15 +17,22 @@ MARKS = {_BREAK: "", _LITERAL: _ESCAPE}  # what each stands for, in the order to
 
 
 def escape(text: str) -> str:
-    """Protects text that happens to look like a mark."""
+    """Protects text that happens to look like a mark. All of a user's text comes through here."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text holds the lone surrogate {text[error.start]!r}, so it is not Unicode") from None
     return text.replace(_ESCAPE, _LITERAL)
 
 
 class Quoter:
     def __init__(self, controls: Iterable[str]) -> None:
-        self._controls = {control for control in controls if control}
-        self._prefixes = {control[:end] for control in self._controls for end in range(1, len(control))}
+        self._controls = sorted({control for control in controls if control})
         self._starts = re.compile("|".join({re.escape(control[0]) for control in self._controls}) or "(?!)")
+
+    def _first_from(self, text: str) -> str:
+        """If any control token starts with the text, this one does."""
+        return self._controls[bisect_left(self._controls, text) % len(self._controls)]
 
     def quote(self, text: str) -> str:
         text = escape(text)
@@ -32,8 +40,8 @@ class Quoter:
 
         def marked(match: re.Match[str]) -> str:
             start, end = match.span()
-            while text[start:end] not in self._controls:
-                if text[start:end] not in self._prefixes:
+            while (control := self._first_from(spelt := text[start:end])) != spelt:
+                if not control.startswith(spelt):
                     return match[0]
                 if end >= last:  # a template could trim this text and join it to the rest of the spelling
                     break

@@ -1,11 +1,12 @@
 """Jinja's immutable sandbox, with limits on time and size, since a template comes from a downloaded file."""
 
-import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
+from inspect import signature
+from sys import getsizeof
 from typing import Any
 
 from jinja2 import Template, nodes, pass_context
@@ -15,17 +16,18 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from lanewise.files.errors import ModelFileError
+from lanewise.text.sizes import MAX_INTEGER_BITS, forecast, size_of
 
 MAX_SOURCE = 200_000  # characters
+MAX_COMPLEXITY = 2_000_000  # statements times variables, which is what compiling takes time in proportion to
 MAX_SECONDS = 5.0  # of the rendering thread's CPU time
 MAX_SIZE = 1_000_000  # characters of output, or of any one value, plus
 MAX_GROWTH = 16  # this many for each character of input
-_MAX_INTEGER_BITS = 1024
+MAX_TURNOVER = 64  # all the values that it handles, as a multiple of that limit; which bounds its memory
 
 # One call of these could run far past the limits, and chat templates have no use for them.
 _BARRED = {"batch", "center", "lipsum", "pprint", "slice", "striptags", "urlize", "wordwrap"}
-_BARRED_METHODS = {"center", "expandtabs", "format_map", "ljust", "rjust", "to_bytes", "translate", "zfill"}
-_WIDE_FIELD = re.compile(r"%(\([^%]*\))?[-+ #.\d]{0,9}(\*|\d{3})|%[-+ #.\d]{10}|\{[^{}]*:[^{}]*(\{|\d{3})")
+_BARRED_METHODS = {"center", "encode", "expandtabs", "format_map", "ljust", "rjust", "to_bytes", "translate", "zfill"}
 
 
 @dataclass
@@ -33,10 +35,13 @@ class _Budget:
     deadline: float
     size: float
     written: int = 0
+    handled: int = 0
 
     def check(self, size: float = 0) -> None:
         if size > self.size:
             raise ModelFileError(f"the chat template makes more than its limit of {self.size:,.0f} characters")
+        if self.handled > (most := MAX_TURNOVER * self.size):
+            raise ModelFileError(f"the chat template handles more than its limit of {most:,.0f} characters")
         if time.thread_time() > self.deadline:
             raise ModelFileError(f"the chat template runs for more than its limit of {MAX_SECONDS:g} seconds")
 
@@ -45,7 +50,7 @@ _budget: ContextVar[_Budget] = ContextVar("budget")
 
 
 def render_within_limits(template: Template, variables: Mapping[str, Any]) -> str:
-    previous = _budget.set(_Budget(time.thread_time() + MAX_SECONDS, MAX_SIZE + MAX_GROWTH * _size(variables)))
+    previous = _budget.set(_Budget(time.thread_time() + MAX_SECONDS, MAX_SIZE + MAX_GROWTH * size_of(variables)))
     try:
         return template.render(variables)
     finally:
@@ -59,29 +64,40 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(optimized=False, **options)
         offered = {**self.filters, **filters}
         self.filters = {name: _limited(name, filter) for name, filter in offered.items() if name not in _BARRED}
-        self.filters.update(_built=_built, _looped=_looped, _written=_written)
+        self.filters.update(_built=_built, _joined=_joined, _looped=_looped, _written=_written)
+        self.tests = {name: _timed(test) for name, test in self.tests.items()}
         self.globals = {name: value for name, value in self.globals.items() if name not in _BARRED}
         self.globals["namespace"] = _OpaqueNamespace
 
     def load(self, source: str) -> Template:
         if len(source) > MAX_SOURCE:
             raise ModelFileError(f"it has {len(source):,} characters, and the limit is {MAX_SOURCE:,}")
-        return self.from_string(_Checkpoints().visit(self.parse(source)).set_environment(self))
+        tree = self.parse(source)
+        statements, names = len([*tree.find_all(nodes.Stmt)]), len({name.name for name in tree.find_all(nodes.Name)})
+        if statements * names > MAX_COMPLEXITY:
+            raise ModelFileError(f"its {statements:,} statements and {names:,} variables are past the limit")
+        return self.from_string(_Checkpoints().visit(tree).set_environment(self))
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return not (attr in _BARRED_METHODS and callable(value)) and super().is_safe_attribute(obj, attr, value)
 
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        """Filters call this for each item, and each part of an `attribute`."""
+        return _checked([super().getitem(obj, argument)])[0]  # in a list, a user's integer may have any width
+
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # Jinja wraps `str.format`
+        options = [value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")]
+        _budget.get().check(size_of([*args, *options], _budget.get().size))
         if isinstance(text := getattr(method, "__self__", None), str | bytes):
-            args = tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in args)
-            options = [value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")]
-            operands = [*args[:1], text] if method.__name__ == "join" else [text, *args, *options]
-            _budget.get().check(_forecast(method.__name__, *operands))
+            args = tuple(_checked(list(arg)) if isinstance(arg, Iterator) else arg for arg in args)
+            name = "str.format" if method.__name__ == "format" else method.__name__
+            operands = [*args[:1], text] if name == "join" else [text, *args, *options]
+            _budget.get().check(forecast(name, *operands))
         return _checked(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        _budget.get().check(_forecast(operator, left, right))
+        _budget.get().check(forecast(operator, left, right))
         return _checked(super().call_binop(context, operator, left, right))
 
 
@@ -101,8 +117,13 @@ class _Checkpoints(NodeTransformer):
             node.iter = _through("_looped", node.iter)
         elif isinstance(node, nodes.Output):
             node.nodes = [_through("_written", child) for child in node.nodes]
-        elif isinstance(node, nodes.Concat | nodes.List | nodes.Dict) or (
-            isinstance(node, nodes.Tuple) and node.ctx == "load"
+        elif isinstance(node, nodes.Concat):  # its parts are measured before they are joined
+            return _through("_joined", nodes.List(node.nodes, lineno=node.lineno))
+        elif (
+            isinstance(node, nodes.List | nodes.Dict | nodes.Compare)
+            or (isinstance(node, nodes.Const) and _is_too_wide(node.value))
+            or (isinstance(node, nodes.Tuple) and node.ctx == "load")
+            or (isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice))
         ):
             return _through("_built", node)
         return node
@@ -115,7 +136,12 @@ def _through(filter: str, node: nodes.Node) -> nodes.Filter:
 # Asking for the context stops Jinja from running a filter at compile time.
 @pass_context
 def _built(_: Context, value: Any) -> Any:
-    return _checked(value)
+    return _checked(value, getsizeof(value))  # whatever it holds was there already
+
+
+@pass_context
+def _joined(_: Context, parts: list[Any]) -> str:
+    return "".join(map(str, _checked(parts)))
 
 
 @pass_context
@@ -133,57 +159,53 @@ def _written(_: Context, value: Any) -> str:
     return text
 
 
+def _timed(test: Any) -> Callable[..., Any]:
+    @wraps(test)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        _budget.get().check()
+        return test(*args, **kwargs)
+
+    return timed
+
+
 def _limited(name: str, filter: Callable[..., Any]) -> Callable[..., Any]:
     skipped = int(hasattr(filter, "jinja_pass_arg"))  # such a filter gets Jinja's state before its operands
+    places = {parameter: place for place, parameter in enumerate(signature(filter).parameters)}
 
     @wraps(filter)
     def limited(*args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         if name == "join":
-            args = (*args[:skipped], list(args[skipped]), *args[skipped + 1 :])
-        budget.check(_forecast(name, *args[skipped:], *kwargs.values()))
-        return _checked(filter(*args, **kwargs))
+            args = (*args[:skipped], _checked(list(args[skipped])), *args[skipped + 1 :])
+        options = [kwargs[key] for key in sorted(kwargs, key=lambda key: places.get(key, 0))]
+        budget.check(forecast(name, *args[skipped:], *options))
+        result = filter(*args, **kwargs)
+        return _Lazy(result) if isinstance(result, Iterator) else _checked(result)
 
     return limited
 
 
-def _checked(value: Any) -> Any:
+@dataclass(eq=False, repr=False)
+class _Lazy:
+    """CPython frees a long chain of objects safely, but overflows its stack on one of bare generators."""
+
+    _items: Iterator[Any]
+
+    def __iter__(self) -> "_Lazy":
+        return self
+
+    def __next__(self) -> Any:
+        _budget.get().check()
+        return next(self._items)
+
+
+def _is_too_wide(value: Any) -> bool:
+    return isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS
+
+
+def _checked(value: Any, new_bytes: int | None = None) -> Any:
     budget = _budget.get()
-    too_wide = isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS
-    budget.check(float("inf") if too_wide else _size(value, budget.size))
+    size = size_of(value, budget.size)
+    budget.handled += new_bytes or size
+    budget.check(float("inf") if _is_too_wide(value) else size)
     return value
-
-
-def _size(value: Any, enough: float = float("inf")) -> int:
-    """About how many characters a value prints as. Shared parts count each time, so counting stops at `enough`."""
-    size, pending = 0, [value]
-    while pending and size <= enough:
-        value = pending.pop()
-        size += 1
-        if isinstance(value, str | bytes):
-            size += len(value)
-        elif isinstance(value, dict):
-            pending += [*value, *value.values()]
-        elif isinstance(value, list | tuple):
-            pending += value
-    return size
-
-
-def _forecast(operation: str, *operands: Any) -> float:
-    """The size of the result, for the operations that can make far more than they are given."""
-    match operation, operands:
-        case "*", (int(count), items) | (items, int(count)) if isinstance(items, Sequence):
-            return count * _size(items)
-        case "**" | "round", (int() | float(), int(exponent), *_) if abs(exponent) > _MAX_INTEGER_BITS:
-            return float("inf")
-        case "%" | "format", (str() | bytes() as text, *values):
-            fields = str(text).count("%") + str(text).count("{")
-            return float("inf") if _WIDE_FIELD.search(str(text)) else fields * max(map(_size, values), default=0)
-        case "replace", (text, old, new, *_):
-            return str(text).count(str(old)) * _size(new)
-        case "join", (items, separator, *_):
-            return len(items) * _size(separator)
-        case "indent" | "tojson", (value, *options):
-            width = max((option if isinstance(option, int) else _size(option) for option in options), default=0)
-            return width * (str(value).count("\n") + 1 if operation == "indent" else str(value).count(",") + 1)
-    return 0

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import index
 from typing import TYPE_CHECKING, Any
 
+from lanewise.text.failures import BlameFile
 from lanewise.text.quoting import MARKS, Quoter, escape
 from lanewise.text.vocabulary import Reader, Vocabulary
 
@@ -42,7 +43,8 @@ class Tokenizer:
 
         # Files have several ways to ask for a space in front of text, so see what this one does.
         self._space_first = self._adds_space("a")
-        self._space_after_added = self._space_first and bool(controls) and self._adds_space(controls[0] + "a")
+        control = next((each for each in controls if each.isprintable()), None)
+        self._space_after_added = self._space_first and control is not None and self._adds_space(control + "a")
 
     def __repr__(self) -> str:
         return f"<Tokenizer, {self.size:,} tokens>"
@@ -78,11 +80,9 @@ class Tokenizer:
         return Reader(self._vocabulary, special, self._space_first, self._space_after_added)
 
     def _split(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the text holds the lone surrogate {text[error.start]!r}, so it is not Unicode") from None
-        tokens: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        with BlameFile("the model's tokenizer fails on this text"):
+            text.encode()  # the user's text has been checked, but not what a template adds
+            tokens: list[int] = self._backend.encode(text, add_special_tokens=False).ids
         return tokens
 
     def _with_one_bos(self, tokens: list[int], wanted: bool) -> list[int]:

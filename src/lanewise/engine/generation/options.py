@@ -4,18 +4,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 from numbers import Integral, Real
+from sys import float_info
 from typing import Any
 
+import numpy as np
 
-def check_number(name: str, value: Any, kind: type, least: float, most: float = inf) -> None:
-    """`kind` is `Integral` or `Real`."""
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (Integral, 0, inf),
+    "seed": (Integral, 0, inf),
+    "temperature": (Real, 0, inf),
+    "top_k": (Integral, 0, inf),
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "repetition_penalty": (Real, 0.001, 1000),
+}
+
+
+def check_number(name: str, value: Any, kind: type, least: float, most: float = inf) -> Any:
+    """`kind` is `Integral` or `Real`. Returns Python's own int or float, since NumPy's narrow ones wrap round."""
     if not issubclass(type(value), kind) or type(value) is bool:
         raise TypeError(
             f"{name} must be {'an integer' if kind is Integral else 'a number'}, not {type(value).__name__}"
         )
-    if not least <= value <= most or value == inf:
+    value = value.item() if isinstance(value, np.generic) else value
+    if not least <= value <= min(most, float_info.max):
         wanted = f"at least {least:,g}, and finite" if most == inf else f"from {least:,g} to {most:,}"
         raise ValueError(f"{name} must be {wanted}, not {value}")
+    return int(value) if kind is Integral else float(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,12 +58,7 @@ class Options:
     stop: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in "max_tokens", "seed":
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), Integral, 0)
-        check_number("temperature", self.temperature, Real, 0)
-        check_number("top_k", self.top_k, Integral, 0)
-        check_number("top_p", self.top_p, Real, 0, 1)
-        check_number("min_p", self.min_p, Real, 0, 1)
-        check_number("repetition_penalty", self.repetition_penalty, Real, 0.001, 1000)
+        for name, allowed in _RANGES.items():
+            if (value := getattr(self, name)) is not None or name not in ("max_tokens", "seed"):
+                object.__setattr__(self, name, check_number(name, value, *allowed))
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))

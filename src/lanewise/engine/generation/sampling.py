@@ -25,7 +25,8 @@ class Sampler:
         options = self._options
         if options.repetition_penalty != 1:
             recent, penalty = list(tokens[-PENALTY_WINDOW:]), np.float32(options.repetition_penalty)
-            logits[recent] = np.where(logits[recent] > 0, logits[recent] / penalty, logits[recent] * penalty)
+            with np.errstate(all="ignore"):  # an overflow is refused below
+                logits[recent] = np.where(logits[recent] > 0, logits[recent] / penalty, logits[recent] * penalty)
         best = int(logits.argmax())  # which is a NaN if there is one
         if not isfinite(logits[best]):
             raise ValueError(

@@ -14,6 +14,7 @@ from lanewise.files.errors import ModelFileError
 from lanewise.kernels.attention.heads import MAX_HEAD_SIZE, Heads
 
 MAX_BLOCKS = 1024
+MAX_EXPERTS = 4096
 
 
 class Llama:
@@ -119,7 +120,7 @@ class Llama:
         return scaled_rope(self.settings, self.weights, heads.size, self.settings.number("rope.freq_base", 1e4))
 
     def feed_forward(self, index: int, name: str) -> Mixer:
-        experts = self.settings.count("expert_count", 0, least=0)
+        experts = self.settings.count("expert_count", 0, least=0, most=MAX_EXPERTS)
         used = self.settings.count("expert_used_count", 0, least=min(experts, 1), most=experts or MAX_COUNT)
         if f"{name}.ffn_gate_inp.weight" not in self.weights:
             hidden = self.settings.count("feed_forward_length", block=index)
