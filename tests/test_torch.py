@@ -199,6 +199,19 @@ def test_half_precision(tiny_file, dtype):
     assert logits.dtype == dtype and error(logits, tiny.reference("llama3_rope")(IDS).logits) < 0.05
 
 
+def test_fused_modules_keep_hooks_and_gradients(tiny_file):
+    model, seen = from_gguf(tiny_file("qwen3")), []
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, y: seen.append(y.shape))
+    model(IDS)
+    assert seen == [(*IDS.shape, 96)]
+    x = torch.randn(1, 5, 64, requires_grad=True)
+    found, expected = (
+        torch.autograd.grad(each(inputs_embeds=x).logits.square().sum(), x)[0]
+        for each in (model, tiny.reference("qwen3"))
+    )
+    assert error(found, expected) < 1e-4
+
+
 def test_a_whole_model_compiles(tiny_file):
     model = from_gguf(tiny_file("qwen3moe", "Q8_0"))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

@@ -8,7 +8,7 @@ from typing import Any
 import gguf
 import numpy as np
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.integrations.gguf import GGUF_CONFIG_ARCHS
+from transformers.integrations.gguf.gguf_config_mapping import GGUF_CONFIG_ARCHS
 
 from lanewise.engine.storage import as_floats
 from lanewise.files.errors import ModelFileError
@@ -33,6 +33,12 @@ _OVERLOOKED = {
     "logit_scale": "logits_scaling",
     "residual_scale": "residual_multiplier",
 }
+_GEMMA4 = {
+    "attention.key_length_swa": "head_dim",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
 _ROPE = {
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
@@ -56,6 +62,8 @@ def read_config(metadata: Mapping[str, Any], tensors: dict[str, Stored]) -> Any:
         "llama" if architecture in LIKE_LLAMA else architecture, settings, metadata, tensors
     )
     values["vocab_size"] = tensors["token_embd.weight"].shape[0]
+    for role in "bos", "eos", "pad":  # a class's default is an id in some other vocabulary
+        values.setdefault(f"{role}_token_id", None)
     if architecture not in GGUF_CONFIG_ARCHS:
         _correct(values, architecture, settings, tensors)
     return AutoConfig.for_model(**values)
@@ -96,12 +104,22 @@ def _correct(values: dict[str, Any], architecture: str, settings: dict[str, Any]
         values["mlp_bias"] = "blk.0.ffn_up.bias" in tensors
         if values["model_type"] == "llama" and settings.get("attention.sliding_window"):
             values["model_type"] = "mistral"
-    if architecture == "gemma4":  # its settings differ by layer, and transformers' defaults stand for them
-        tensors.pop("rope_freqs.weight", None)
+    if architecture == "gemma4":
+        tensors.pop("rope_freqs.weight", None)  # it says what transformers' "proportional" rope does
+        values |= {name: settings[key] for key, name in _GEMMA4.items() if key in settings}
+        values["vocab_size_per_layer_input"] = values["vocab_size"]
+        if isinstance(pattern := settings.get("attention.sliding_window_pattern"), list):
+            values["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
+        if any(isinstance(values.get(name), list) for name in ("intermediate_size", "num_key_value_heads")):
+            raise ModelFileError("its widths or head counts differ by layer, which transformers does not read")
+        return
+    if architecture.startswith("t5"):
+        values["is_gated_act"] = gated = "enc.blk.0.ffn_gate.weight" in tensors
+        values["feed_forward_proj"] = "gated-gelu" if gated else "relu"
         return
     defaults = AutoConfig.for_model(values["model_type"])
     for key, name in _OVERLOOKED.items():
-        if key in settings and (hasattr(defaults, name) or name == "head_dim") and architecture != "t5":
+        if key in settings and (hasattr(defaults, name) or name == "head_dim"):
             values[name] = settings[key]
     if values.get("sliding_window") == 0:
         values["sliding_window"] = None

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from lanewise.compiler.targets import choose_target
@@ -74,7 +75,7 @@ def _quantize(name: str, weight: Tensor, formats: list[Format]) -> Weights | Non
     cols = weight.shape[-1]
     if not weight.numel() or not (format := next((each for each in formats if cols % each.block == 0), None)):
         return None
-    pieces = weight.detach().reshape(-1, cols).split(_FLOATS_AT_ONCE // cols + 1)
+    pieces = torch.split(weight.detach().reshape(-1, cols), _FLOATS_AT_ONCE // cols + 1)
     try:
         raw = [
             quantized_bytes(each.float().numpy(), format, choose_target(None), thread_count(None)) for each in pieces

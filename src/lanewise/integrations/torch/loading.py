@@ -14,9 +14,10 @@ from lanewise.engine.checkpoint import split_gate_from_up
 from lanewise.files.errors import ModelFileError
 from lanewise.files.mapping import release
 from lanewise.files.shards import read_shards
-from lanewise.files.stored import Stored
+from lanewise.files.stored import Stored, without_repeats
 from lanewise.formats import FORMATS
 from lanewise.integrations.torch.config import read_config
+from lanewise.integrations.torch.fused import fuse
 from lanewise.integrations.torch.modules import Experts, Linear
 from lanewise.integrations.torch.naming import find_naming
 from lanewise.integrations.torch.replacing import has_experts, has_matrix, matrix_of, packed_like, replace
@@ -38,12 +39,13 @@ def from_gguf(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32, 
     if layout not in LAYOUTS or layout == "mapped":
         raise ValueError(f"layout must be 'compact' or 'expanded', not {layout!r}")
     file, stored = read_shards(Path(path))
-    tensors = {new: each for name, tensor in stored.items() for new, each in split_gate_from_up(name, tensor)}
+    tensors = without_repeats(each for name, tensor in stored.items() for each in split_gate_from_up(name, tensor))
     try:
         model = _empty_model(read_config(file.metadata, tensors), dtype)
         _Loader(model, file.metadata["general.architecture"], tensors, layout).fill()
     except ModelFileError as error:
         raise ModelFileError(f"cannot load {path}: {error}") from None
+    fuse(model)
     model.name_or_path = model.config.name_or_path = str(path)
     return model.requires_grad_(False).eval()
 
@@ -67,6 +69,8 @@ class _Loader:
     """Every tensor of the file must find a place, and every parameter a tensor."""
 
     def __init__(self, model: Any, architecture: str, tensors: dict[str, Stored], layout: str) -> None:
+        if "output.weight" in tensors and (head := model.get_output_embeddings()):  # even if the config ties it
+            head.weight = nn.Parameter(torch.empty_like(head.weight))
         self.model, self.layout, self.naming = model, layout, find_naming(architecture, model)
         self.places: dict[str, Tensor] = model.state_dict(keep_vars=True)
         targets = {name: self.naming.target(name) or "" for name in tensors}
@@ -149,7 +153,7 @@ class _Loader:
     def _pack(self, name: str, tensor: Stored, rows: NDArray[Any] | None = None, stacked: bool = False) -> Weights:
         scale = f"{name.removesuffix('.weight')}.scale"
         scales = self._floats(scale, (len(tensor.parts),)).ravel().tolist() if scale in self.unused else None
-        raw = np.stack(tensor.parts) if stacked else tensor.parts[0]
+        raw = np.asarray(tensor.parts) if stacked else tensor.parts[0]
         matrix = Matrix(raw if rows is None else raw[rows], tensor.format, self.layout)
         for part in tensor.parts:
             release(part)

@@ -33,9 +33,9 @@ class _Packed(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for name, weights in self.packed.items():
             destination.update({prefix + name + suffix: tensor for suffix, tensor in weights.save().items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         *_, missing, _, errors = rest
         others = dict(state_dict)
         for name, weights in self.packed.items():
@@ -49,7 +49,7 @@ class _Packed(nn.Module):
                     errors.append(f"cannot load the packed weights {keys[0]}: {error}")
             elif found:
                 errors.append(f"packed weights need all of {', '.join(keys)}: load floats before quantising")
-        super()._load_from_state_dict(others, prefix, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(others, prefix, *rest)
 
 
 class _OneMatrix(_Packed):

@@ -31,7 +31,7 @@ class Older:
                 self._names[f"blk.{name.split('.')[2]}.ffn_gate_inp.weight"] = name
 
     def target(self, name: str) -> str | None:
-        return self._names.get(name)
+        return self._names.get(name) or self._names.get(name.removesuffix(".weight"))
 
     def floats(self, name: str, values: NDArray[np.float32]) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(self._processor.process(values, name).weights))
@@ -40,7 +40,7 @@ class Older:
         """Of a matrix's rows, and of its inputs. Processors move only rows, which a matrix of row numbers shows."""
         numbers = np.broadcast_to(np.arange(shape[0], dtype=np.int32)[:, None], shape)
         moved = self._processor.process(numbers, name).weights
-        return None if moved is numbers else moved[:, 0].copy(), None
+        return None if moved is numbers else moved.reshape(shape)[:, 0].copy(), None
 
 
 class Newer:

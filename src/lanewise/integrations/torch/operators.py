@@ -17,11 +17,11 @@ def is_watched(x: Tensor) -> bool:
     if forward_ad._current_level >= 0:  # a custom operator would drop the tangent
         raise NotImplementedError("lanewise's layers have no forward-mode derivative")
     return bool(
-        type(x) is not Tensor
+        type(x) not in (Tensor, torch.nn.Parameter)
         or (x.requires_grad and torch.is_grad_enabled())
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
     )
 
 

@@ -1,17 +1,22 @@
 """The kernels on plain tensors. They take the tensors' addresses, which costs less than going through NumPy."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
+from lanewise.compiler.targets import choose_target
 from lanewise.integrations.torch import team
 from lanewise.integrations.torch.weights import Weights
+from lanewise.kernels import rows as row_kernels
 from lanewise.ops.mixture import Stack, record_mixture
 from lanewise.ops.moe import _check_experts
 from lanewise.ops.precisions import choose_precision
 from lanewise.ops.projection import Factor, Projection
-from lanewise.runtime import Input, Recording, address
+from lanewise.runtime import Input, Plan, Recording, Step, address
 
 _FLOATS_AT_ONCE = 1 << 22
+_FLOATS_WORTH_SHARING = 1 << 16
 
 
 def _floats(x: Tensor, name: str = "x") -> Tensor:
@@ -40,6 +45,41 @@ def linear(x: Tensor, w: Weights, bias: Tensor | None, precision: str | None) ->
     if bias is not None:
         y += bias
     return y if x.dtype is torch.float32 else y.to(x.dtype)
+
+
+def swiglu(x: Tensor, gate: Weights, up: Weights) -> Tensor:
+    floats, key = _floats(x), (x.shape, gate.key, up.key)
+    if (projection := gate.first.plans.get(key)) is None:
+        _check_columns(x, gate)
+        if gate.shape != up.shape or gate.first.target is not up.first.target:
+            raise ValueError(f"gate {gate.matrix} and up {up.matrix} must have one shape and one target")
+        factors = [Factor(w.first, choose_precision(w.first), w.scales[0]) for w in (gate, up)]
+        projection = gate.first.remember(key, Projection(factors, tuple(x.shape), gate.first.all_rows))
+    y = floats.new_empty(projection.shape)
+    team.run(projection.plan, floats.data_ptr(), y.data_ptr())
+    return y if x.dtype is torch.float32 else y.to(x.dtype)
+
+
+@lru_cache(maxsize=256)
+def _normalizing(shape: torch.Size, weight_shape: torch.Size, epsilon: float) -> Plan:
+    if len(weight_shape) != 1 or shape[-1:] != weight_shape:
+        raise ValueError(f"x has shape {tuple(shape)}, but the norm's weight has {tuple(weight_shape)}")
+    kernel, arguments = (
+        row_kernels.normalize.address(choose_target(None), shape[-1]),
+        (Input(0), Input(1), float(epsilon), Input(2)),
+    )
+    return Plan([Step(kernel, 0, shape[:-1].numel(), 16 * shape[-1], arguments)], inputs=3)
+
+
+def normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """RMS norm, in float32."""
+    x, weight, plan = _floats(x), _floats(weight, "weight"), _normalizing(x.shape, weight.shape, epsilon)
+    y = torch.empty_like(x)
+    if x.numel() < _FLOATS_WORTH_SHARING:
+        plan.run(1, x.data_ptr(), weight.data_ptr(), y.data_ptr())
+    else:
+        team.run(plan, x.data_ptr(), weight.data_ptr(), y.data_ptr())
+    return y
 
 
 def transposed(y: Tensor, w: Weights) -> Tensor:

@@ -23,7 +23,7 @@ class ReadOnly(Tensor):
         tensor.make = make
         return tensor
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"ReadOnly({self.make().to(self.dtype)})"
 
     @classmethod

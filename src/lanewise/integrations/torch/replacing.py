@@ -31,12 +31,16 @@ def has_matrix(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
 
 
+def is_silu(activation: object) -> bool:
+    return isinstance(activation, nn.SiLU | SiLUActivation)
+
+
 def has_experts(module: nn.Module) -> bool:
     """Whether it is a layer of transformers' experts that computes what `Experts` does."""
     return (
         all(getattr(module, name, None) is value for name, value in _PLAIN_EXPERTS.items())
         and getattr(type(module), "_apply_gate", None) is _default_apply_gate
-        and isinstance(getattr(module, "act_fn", None), nn.SiLU | SiLUActivation)
+        and is_silu(getattr(module, "act_fn", None))
     )
 
 

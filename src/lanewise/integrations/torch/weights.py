@@ -56,7 +56,7 @@ class Weights:
 
     def save(self) -> dict[str, Tensor]:
         """Entries of a `state_dict`, by their suffixes. Tied modules get one tensor of bytes between them."""
-        if (raw := self._saved and self._saved()) is None or raw._version:
+        if (raw := self._saved() if self._saved else None) is None or raw._version:
             with torch.inference_mode(False):
                 self._saved = weakref.ref(raw := torch.from_numpy(self.matrix.to_bytes()))
         name = torch.tensor(list(self.matrix.format.encode()), dtype=torch.uint8)
