@@ -16,7 +16,6 @@ from lanewise.ops.projection import Factor, Projection
 from lanewise.runtime import Input, Plan, Recording, Step, address
 
 _FLOATS_AT_ONCE = 1 << 22
-_FLOATS_WORTH_SHARING = 1 << 16
 
 
 def _floats(x: Tensor, name: str = "x") -> Tensor:
@@ -34,6 +33,10 @@ def _check_columns(x: Tensor, w: Weights) -> None:
         raise ValueError(f"x has shape {tuple(x.shape)}, but its last axis must match the {w.shape[-1]} columns")
 
 
+def _work(w: Weights, x: Tensor) -> int:
+    return w.first.count * w.first.panel_size * (x.numel() // w.first.cols + 1)
+
+
 def linear(x: Tensor, w: Weights, bias: Tensor | None, precision: str | None) -> Tensor:
     floats, key = _floats(x), (x.shape, w.key, precision)
     if (projection := w.first.plans.get(key)) is None:
@@ -41,7 +44,7 @@ def linear(x: Tensor, w: Weights, bias: Tensor | None, precision: str | None) ->
         factor = Factor(w.first, choose_precision(w.first, precision), w.scales[0])
         projection = w.first.remember(key, Projection([factor], tuple(x.shape), w.first.all_rows))
     y = floats.new_empty(projection.shape)
-    team.run(projection.plan, floats.data_ptr(), y.data_ptr())
+    team.run(projection.plan, _work(w, floats), floats.data_ptr(), y.data_ptr())
     if bias is not None:
         y += bias
     return y if x.dtype is torch.float32 else y.to(x.dtype)
@@ -56,7 +59,7 @@ def swiglu(x: Tensor, gate: Weights, up: Weights) -> Tensor:
         factors = [Factor(w.first, choose_precision(w.first), w.scales[0]) for w in (gate, up)]
         projection = gate.first.remember(key, Projection(factors, tuple(x.shape), gate.first.all_rows))
     y = floats.new_empty(projection.shape)
-    team.run(projection.plan, floats.data_ptr(), y.data_ptr())
+    team.run(projection.plan, 2 * _work(gate, floats), floats.data_ptr(), y.data_ptr())
     return y if x.dtype is torch.float32 else y.to(x.dtype)
 
 
@@ -75,10 +78,7 @@ def normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """RMS norm, in float32."""
     x, weight, plan = _floats(x), _floats(weight, "weight"), _normalizing(x.shape, weight.shape, epsilon)
     y = torch.empty_like(x)
-    if x.numel() < _FLOATS_WORTH_SHARING:
-        plan.run(1, x.data_ptr(), weight.data_ptr(), y.data_ptr())
-    else:
-        team.run(plan, x.data_ptr(), weight.data_ptr(), y.data_ptr())
+    team.run(plan, 16 * x.numel(), x.data_ptr(), weight.data_ptr(), y.data_ptr())
     return y
 
 
@@ -115,5 +115,7 @@ def experts(x: Tensor, chosen: Tensor, shares: Tensor, gate: Weights, up: Weight
         record_mixture(recording, stacks, x.shape[:-1].numel(), ids.shape[-1], *map(Input, range(4)))
         plan = gate.first.remember(key, recording.plan(inputs=4))
     y = (floats.new_empty if ids.size else floats.new_zeros)((*x.shape[:-1], down.shape[1]))
-    team.run(plan, floats.data_ptr(), address(ids), shares.data_ptr(), y.data_ptr())
+    team.run(
+        plan, 2 * ids.shape[-1] * _work(gate, floats), floats.data_ptr(), address(ids), shares.data_ptr(), y.data_ptr()
+    )
     return y.to(x.dtype)

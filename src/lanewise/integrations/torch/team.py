@@ -21,6 +21,7 @@ from lanewise.runtime.pool import Pool
 from lanewise.runtime.threads import MAX_THREADS
 
 _KEPT_WORKSPACE = 1 << 20  # a call that needs more is long enough to allocate its own
+_WORK_WORTH_A_REGION = 1 << 20  # a region waits for every thread, even if the plan is too small to share
 _DONE = -2 * MAX_THREADS  # still negative after the last thread has counted itself
 
 
@@ -68,9 +69,9 @@ class _Caller(threading.local):
 _caller = _Caller()
 
 
-def run(plan: Plan, *inputs: int) -> None:
-    """`plan.run`, on as many threads as PyTorch is set to use."""
-    threads, team = min(torch.get_num_threads(), MAX_THREADS), _find_team()
+def run(plan: Plan, work: int, *inputs: int) -> None:
+    """`plan.run`, on as many threads as PyTorch is set to use. `work` is its steps', roughly."""
+    threads, team = 1 if work < _WORK_WORTH_A_REGION else min(torch.get_num_threads(), MAX_THREADS), _find_team()
     if threads == 1 or team is None:
         return plan.run(threads, *inputs)
     arrived, its_address, workspace = _caller.kept
