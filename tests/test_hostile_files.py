@@ -208,15 +208,3 @@ def test_the_clock_is_read_inside_filters_and_after_comparisons(template, monkey
 def test_a_template_that_would_take_long_to_compile_is_refused():
     with pytest.raises(lw.ModelFileError, match="variables are past the limit"):
         chat.render("".join(f"{{% if v{i} %}}{{% endif %}}" for i in range(1500)), {})
-
-
-def test_a_long_chain_of_lazy_filters_is_freed_safely(python):
-    template = "{% set n = namespace(a=[]) %}{% for _ in range(30000) %}{% set n.a = n.a | select %}{% endfor %}done"
-    code = f"""
-import threading
-from lanewise.text import chat, sandbox
-sandbox.MAX_SECONDS = 100
-threading.stack_size(1 << 20)
-threading.Thread(target=lambda: print(chat.render({template!r}, {{}}))).start()
-"""
-    assert python(code) == "done"

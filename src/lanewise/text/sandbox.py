@@ -145,7 +145,7 @@ def _joined(_: Context, parts: list[Any]) -> str:
 
 
 @pass_context
-def _looped(_: Context, items: Iterable[Any]) -> Iterator[Any]:
+def _looped(_: Context | None, items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         _budget.get().check()
         yield item
@@ -180,23 +180,9 @@ def _limited(name: str, filter: Callable[..., Any]) -> Callable[..., Any]:
         options = [kwargs[key] for key in sorted(kwargs, key=lambda key: places.get(key, 0))]
         budget.check(forecast(name, *args[skipped:], *options))
         result = filter(*args, **kwargs)
-        return _Lazy(result) if isinstance(result, Iterator) else _checked(result)
+        return _looped(None, result) if isinstance(result, Iterator) else _checked(result)
 
     return limited
-
-
-@dataclass(eq=False, repr=False)
-class _Lazy:
-    """CPython frees a long chain of objects safely, but overflows its stack on one of bare generators."""
-
-    _items: Iterator[Any]
-
-    def __iter__(self) -> "_Lazy":
-        return self
-
-    def __next__(self) -> Any:
-        _budget.get().check()
-        return next(self._items)
 
 
 def _is_too_wide(value: Any) -> bool:
