@@ -53,7 +53,8 @@ def doubling(times):
     [
         ("config.json", lambda c: c.update(rope_parameters="yarn"), "wrong type"),
         ("tokenizer_config.json", lambda c: c.update(eos_token="\ud800"), "cannot read the tokenizer"),
-        ("tokenizer.json", lambda c: c["model"].update(continuing_subword_prefix="a" * 300), "cannot read"),
+        ("tokenizer.json", lambda c: c["model"].update(continuing_subword_prefix="a" * 300), "subword_prefix"),
+        ("tokenizer.json", lambda c: c["model"].update(continuing_subword_prefix="a", merges=[["a", "Ġ"]]), "_prefix"),
         ("tokenizer.json", lambda c: c["model"]["merges"].append(["assistant", "assistant"]), "cannot read"),
         ("tokenizer.json", lambda c: c.update(normalizer=doubling(12)), "times as long"),
     ],

@@ -56,8 +56,13 @@ def _tokenizer(path: Path) -> Tokenizer:
 def _backend(file: Path) -> tuple["tokenizers.Tokenizer", bool]:
     from tokenizers import Tokenizer, decoders, models
 
+    text = _text(file)
+    try:
+        json.loads(text, object_pairs_hook=_refuse_subword_prefix)
+    except (ValueError, RecursionError) as error:
+        raise ModelFileError(f"cannot read {file}: {error}") from None
     with BlameFile(f"cannot read {file}"):
-        backend = Tokenizer.from_str(_text(file))
+        backend = Tokenizer.from_str(text)
     steps = [json.loads(step.__getstate__()) for step in (backend.normalizer, backend.pre_tokenizer) if step]
     if prod(map(_growth, steps)) > _MAX_GROWTH:
         raise ModelFileError(f"{file} has steps that could make a text over {_MAX_GROWTH} times as long")
@@ -70,6 +75,12 @@ def _backend(file: Path) -> tuple["tokenizers.Tokenizer", bool]:
     backend.no_truncation()
     backend.no_padding()
     return backend, byte_level
+
+
+def _refuse_subword_prefix(pairs: list[tuple[str, Any]]) -> None:
+    """The library cuts that many bytes from each merge unchecked, and ends the process if that splits a character."""
+    if any(key == "continuing_subword_prefix" and isinstance(value, str) and value for key, value in pairs):
+        raise ValueError("lanewise does not support a continuing_subword_prefix")
 
 
 def _growth(step: dict[str, Any]) -> int:
