@@ -1,6 +1,7 @@
 """The vector language's arithmetic, the choice of target, and the kernel cache."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
@@ -133,6 +134,14 @@ def test_a_second_process_compiles_nothing(tmp_path, python):
     first = python(work, LANEWISE_CACHE=str(tmp_path))
     crippled = "from lanewise.compiler import llvm; llvm.compile_object = None; "
     assert python(crippled + work, LANEWISE_CACHE=str(tmp_path)) == first
+
+
+def test_many_processes_fill_one_cache_at_once(tmp_path, python):
+    work = "import lanewise as lw, numpy as np; print(lw.linear(np.ones(32), lw.quantize(np.ones((1, 32)), 'Q4_0')))"
+    with ThreadPoolExecutor(6) as pool:
+        assert set(pool.map(lambda _: python(work, LANEWISE_CACHE=str(tmp_path)), range(6))) == {"[32.]"}
+    assert {path.suffix for path in tmp_path.iterdir()} == {".kernel"}
+    assert python(work, LANEWISE_CACHE=str(tmp_path)) == "[32.]"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it relies on how Linux places mappings")

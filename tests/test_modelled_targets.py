@@ -2,6 +2,7 @@
 
 import pytest
 
+import lanewise as lw
 from lanewise.compiler import I8, I16, I32, I64, U8, Array, add_neighbours, concatenate, constant, loop, values
 from lanewise.compiler.targets import TARGETS, avx512, vnni
 from lanewise.formats import FORMATS
@@ -53,6 +54,17 @@ def modelled(name, result, *operands):
     return meaning(*operands).view(result.element)
 
 
+def model_of(name, monkeypatch):
+    real, host = TARGETS[name], TARGETS["avx2"]
+    if host.missing_features or not real.missing_features:
+        pytest.skip("it needs a CPU with AVX2 and without this target")
+    model = type(f"Modelled_{name}", (type(real),), {"features": host.features, "unrolled_tokens": 1})()
+    monkeypatch.setitem(TARGETS, name, model)
+    monkeypatch.setattr(avx512, "intrinsic", modelled)
+    monkeypatch.setattr(vnni, "intrinsic", modelled)
+    return model
+
+
 @pytest.mark.parametrize(
     ("name", "format"),
     [
@@ -62,12 +74,13 @@ def modelled(name, result, *operands):
     ],
 )
 def test_parity(name, format, monkeypatch):
-    real, host = TARGETS[name], TARGETS["avx2"]
-    if host.missing_features or not real.missing_features:
-        pytest.skip("it needs a CPU with AVX2 and without this target")
-    model = type(f"Modelled_{name}", (type(real),), {"features": host.features, "unrolled_tokens": 1})()
-    monkeypatch.setitem(TARGETS, name, model)
-    monkeypatch.setattr(avx512, "intrinsic", modelled)
-    monkeypatch.setattr(vnni, "intrinsic", modelled)
-    (report,) = parity.check(FORMATS[format], [model, host], seed=1)
+    (report,) = parity.check(FORMATS[format], [model_of(name, monkeypatch), TARGETS["avx2"]], seed=1)
     assert report.failures == []
+
+
+@pytest.mark.parametrize(("name", "format"), [("llama_tied", None), ("qwen3moe", "Q8_0")])
+def test_a_whole_model_with_16_lanes(name, format, tiny_file, monkeypatch):
+    model_of("avx512bw", monkeypatch)
+    wide, narrow = (lw.load(tiny_file(name, format), target=target) for target in ("avx512bw", "avx2"))
+    assert wide.logits(range(131)).tobytes() == narrow.logits(range(131)).tobytes()
+    assert [*wide.generate([1], max_tokens=70)] == [*narrow.generate([1], max_tokens=70)]

@@ -33,7 +33,7 @@ def moe(
     """
     stacks = check_stack(gate, "gate"), check_stack(up, "up"), check_stack(down, "down")
     x, weights, threads = check_input(x), check_input(weights, "weights"), thread_count(threads)
-    ids, first = _check_experts(experts, len(stacks[0])), stacks[0][0]
+    ids, first = check_experts(experts, len(stacks[0])), stacks[0][0]
     if ids.shape != weights.shape or ids.shape[:-1] != x.shape[:-1] or ids.ndim == 0:
         raise ValueError(
             f"experts has shape {ids.shape} and weights {weights.shape}, but for x of shape {x.shape} "
@@ -58,7 +58,7 @@ def moe(
     return out
 
 
-def _check_experts(experts: ArrayLike, count: int) -> NDArray[np.int64]:
+def check_experts(experts: ArrayLike, count: int) -> NDArray[np.int64]:
     """A private copy, which cannot change once it is checked."""
     given = as_array(experts)
     if given.dtype.kind not in "iu" and given.size:

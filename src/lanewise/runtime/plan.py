@@ -13,6 +13,7 @@ import numpy as np
 
 from lanewise.compiler.targets import PORTABLE
 from lanewise.runtime.arrays import address, aligned_bytes
+from lanewise.runtime.openmp import OpenMpTeam
 from lanewise.runtime.pool import POOL
 from lanewise.runtime.scheduler import MAX_ARGUMENTS, run_plan
 
@@ -84,6 +85,7 @@ class Plan:
         words: list[int] = []
         self._tables = tables
         self.kernels: set[int] = set()
+        self.is_shared = False  # whether any step is worth a second thread
         stops, work = [0], 0
         for step in (piece for whole in steps for piece in _in_pieces(whole)):
             assert len(step.arguments) <= MAX_ARGUMENTS
@@ -92,6 +94,7 @@ class Plan:
                 stops, work = [*stops, len(words)], 0
             work += (step.end - step.begin) * step.work
             grain = _WORK_FOR_A_THREAD // (4 if from_ram else 1) // (step.work * step.together + 1) + 1
+            self.is_shared |= -((step.begin - step.end) // step.together) >= 2 * grain
             words += step.kernel, step.begin, step.end, step.together, grain, len(step.arguments)
             for argument in step.arguments:  # as an index into the `rest` of `run_plan`, and an offset
                 words += (
@@ -104,9 +107,9 @@ class Plan:
         self._run, self._workspace = _runner(), workspace
         self._long = len(stops) > 1 or work > _WORK_WORTH_A_WAKE
 
-    def run(self, threads: int, *inputs: int) -> None:
+    def run(self, threads: int, *inputs: int, team: OpenMpTeam | None = None) -> None:
         global _last_finish
-        if threads > 1 and threads > POOL.size:
+        if threads > 1 and threads > POOL.size and not team:
             threads = POOL.grow(threads)
         try:
             workspace = _spare_workspaces.pop()
@@ -116,6 +119,9 @@ class Plan:
             memory = aligned_bytes(self._workspace)
             workspace = self._workspace, address(memory), memory
         for steps, size in self._parts:
+            if team:
+                team.run(threads, self._pack(team.pool.address, threads, False, steps, size, workspace[1], *inputs))
+                continue
             eager = self._long or perf_counter() - _last_finish < _BUSY_GAP
             self._run(self._pack(POOL.address, threads, eager, steps, size, workspace[1], *inputs))
             _last_finish = perf_counter()

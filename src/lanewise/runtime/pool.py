@@ -43,6 +43,11 @@ class Pool:
                 pass
             return max(1, min(size, self.size))
 
+    def seat_guests(self) -> None:
+        """In place of `grow`: leaves every seat but the caller's for threads that are not ours, and never sleep."""
+        self._memory[:] = 0
+        self.grow(1)
+
     def _add_seat(self) -> bool:
         index = self.size
         seat, lock = scheduler.SEATS + index * scheduler.SEAT_SIZE, _allocate_lock()

@@ -46,6 +46,7 @@ POOL_ADDRESS, INDEX, LOCK, ASLEEP, TICKET, STEP, RANGE_END, LEAST_BAND, SEAT_SIZ
 MAX_ARGUMENTS = 28
 _THREADS_SHIFT = 48
 _ITEMS = (1 << _THREADS_SHIFT) - 1
+_DONE = -1 << 32  # as a count of arrivals: still negative after the last thread has counted itself
 _SPINS = 8192  # about 0.2 ms
 
 
@@ -107,6 +108,21 @@ def serve(target: Target, *, pool: Pointer, index: Value) -> None:
     with ieee_float_mode(target), forever():
         _wait_until(target, pool, seat, lambda: _has_work((seat + TICKET).atomic_load(), index))
         _take_bands(pool, index, (seat + TICKET).atomic_load() >> _THREADS_SHIFT)
+
+
+@Kernel
+def take_part(target: Target, *, run_plan: Pointer, pool: Pointer, arrived: Pointer, rest: Pointer) -> None:
+    """For borrowed threads. The first to arrive runs the plan, whose arguments are `rest`; the others serve it."""
+    index = arrived.atomic_update("add", 1)
+    with when(index.equals(0)):
+        run_plan.call(rest, index, index)
+        arrived.publish(_DONE)
+    with ieee_float_mode(target), forever() as break_if:
+        break_if(arrived.atomic_load() < 0)
+        ticket = (_seat(pool, index) + TICKET).atomic_load()
+        with when(_has_work(ticket, index)):
+            _take_bands(pool, index, ticket >> _THREADS_SHIFT)
+        pause(target)
 
 
 def _fill_in(recorded: Pointer, inputs: Pointer, step: Pointer) -> Value:

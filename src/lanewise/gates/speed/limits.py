@@ -29,15 +29,16 @@ def read_memory(
     out.store(seen[0] | seen[1] | seen[2] | seen[3])
 
 
-def read_bandwidth(target: Target, size: int, rounds: int) -> float:
-    """Bytes a second that one thread reads from a buffer of this size, with the best number of streams."""
+def read_bandwidth(target: Target, size: int, rounds: int, threads: int = 1) -> float:
+    """Bytes a second that these threads read from a buffer of this size, with the best number of streams."""
     data, out = aligned_bytes(size), aligned_bytes(target.width)
     data.fill(1)  # untouched pages would all be the one page of zeros
 
     def reader(streams: int) -> Callable[[], None]:
         kernel = read_memory.address(target, streams)
         return partial(
-            Plan([Step(kernel, 0, size // streams // _RUN, _RUN, (address(data), size, address(out)))]).run, 1
+            Plan([Step(kernel, 0, size // streams // _RUN, _RUN * streams, (address(data), size, address(out)))]).run,
+            threads,
         )
 
     return size / min(best_time(reader(streams)) for _ in range(rounds) for streams in (1, 2, 4, 8))

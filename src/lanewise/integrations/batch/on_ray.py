@@ -58,7 +58,7 @@ def _configure(context: ray.data.DataContext) -> None:
 def _answer(shipped: Any, window: list[Line], size: int, workers: int, threads: int) -> Iterator[bytes]:
     blocks = [{"lines": json.dumps(window[start : start + size])} for start in range(0, len(window), size)]
     answers = ray.data.from_items(blocks, override_num_blocks=len(blocks)).map(
-        Worker,  # type: ignore[arg-type]
+        Worker,
         fn_constructor_args=[shipped],
         compute=ray.data.ActorPoolStrategy(size=min(workers, len(blocks))),
         num_cpus=threads,

@@ -10,7 +10,7 @@ from lanewise.integrations.torch import team
 from lanewise.integrations.torch.weights import Weights
 from lanewise.kernels import rows as row_kernels
 from lanewise.ops.mixture import Stack, record_mixture
-from lanewise.ops.moe import _check_experts
+from lanewise.ops.moe import check_experts
 from lanewise.ops.precisions import choose_precision
 from lanewise.ops.projection import Factor, Projection
 from lanewise.runtime import Input, Plan, Recording, Step, address
@@ -33,10 +33,6 @@ def _check_columns(x: Tensor, w: Weights) -> None:
         raise ValueError(f"x has shape {tuple(x.shape)}, but its last axis must match the {w.shape[-1]} columns")
 
 
-def _work(w: Weights, x: Tensor) -> int:
-    return w.first.count * w.first.panel_size * (x.numel() // w.first.cols + 1)
-
-
 def linear(x: Tensor, w: Weights, bias: Tensor | None, precision: str | None) -> Tensor:
     floats, key = _floats(x), (x.shape, w.key, precision)
     if (projection := w.first.plans.get(key)) is None:
@@ -44,7 +40,7 @@ def linear(x: Tensor, w: Weights, bias: Tensor | None, precision: str | None) ->
         factor = Factor(w.first, choose_precision(w.first, precision), w.scales[0])
         projection = w.first.remember(key, Projection([factor], tuple(x.shape), w.first.all_rows))
     y = floats.new_empty(projection.shape)
-    team.run(projection.plan, _work(w, floats), floats.data_ptr(), y.data_ptr())
+    team.run(projection.plan, floats.data_ptr(), y.data_ptr())
     if bias is not None:
         y += bias
     return y if x.dtype is torch.float32 else y.to(x.dtype)
@@ -59,7 +55,7 @@ def swiglu(x: Tensor, gate: Weights, up: Weights) -> Tensor:
         factors = [Factor(w.first, choose_precision(w.first), w.scales[0]) for w in (gate, up)]
         projection = gate.first.remember(key, Projection(factors, tuple(x.shape), gate.first.all_rows))
     y = floats.new_empty(projection.shape)
-    team.run(projection.plan, 2 * _work(gate, floats), floats.data_ptr(), y.data_ptr())
+    team.run(projection.plan, floats.data_ptr(), y.data_ptr())
     return y if x.dtype is torch.float32 else y.to(x.dtype)
 
 
@@ -78,7 +74,7 @@ def normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """RMS norm, in float32."""
     x, weight, plan = _floats(x), _floats(weight, "weight"), _normalizing(x.shape, weight.shape, epsilon)
     y = torch.empty_like(x)
-    team.run(plan, 16 * x.numel(), x.data_ptr(), weight.data_ptr(), y.data_ptr())
+    team.run(plan, x.data_ptr(), weight.data_ptr(), y.data_ptr())
     return y
 
 
@@ -102,7 +98,7 @@ def embedding(ids: Tensor, w: Weights) -> Tensor:
 
 
 def experts(x: Tensor, chosen: Tensor, shares: Tensor, gate: Weights, up: Weights, down: Weights) -> Tensor:
-    floats, shares, ids = _floats(x), _floats(shares, "weights"), _check_experts(chosen.numpy(), gate.shape[0])
+    floats, shares, ids = _floats(x), _floats(shares, "weights"), check_experts(chosen.numpy(), gate.shape[0])
     key = x.shape, ids.shape, shares.shape, gate.key, up.key, down.key
     if (plan := gate.first.plans.get(key)) is None:
         _check_columns(x, gate)
@@ -115,7 +111,5 @@ def experts(x: Tensor, chosen: Tensor, shares: Tensor, gate: Weights, up: Weight
         record_mixture(recording, stacks, x.shape[:-1].numel(), ids.shape[-1], *map(Input, range(4)))
         plan = gate.first.remember(key, recording.plan(inputs=4))
     y = (floats.new_empty if ids.size else floats.new_zeros)((*x.shape[:-1], down.shape[1]))
-    team.run(
-        plan, 2 * ids.shape[-1] * _work(gate, floats), floats.data_ptr(), address(ids), shares.data_ptr(), y.data_ptr()
-    )
+    team.run(plan, floats.data_ptr(), address(ids), shares.data_ptr(), y.data_ptr())
     return y.to(x.dtype)

@@ -6,6 +6,7 @@ from functools import reduce
 import numpy as np
 
 from lanewise.compiler import (
+    CACHE_LINE,
     F32,
     I8,
     I16,
@@ -32,8 +33,14 @@ RECORD_SIZE = {256: 576, 32: 48}  # 576 is an odd number of cache lines: tokens 
 
 
 def source_of(item: Value, length: int, x: Pointer, cols: Value, order: Pointer, tokens: Value) -> Pointer:
-    """Where an item's `length` activations are. `order` has the row of `x` for each of the tokens, as int64."""
-    return x + ((order + item % tokens * 8).load(I64) * cols + item // tokens * length) * 4
+    """Where an item's `length` activations are. `order` has the row of `x` for each of the tokens, as int64.
+
+    Items go from token to token, which no CPU foresees, so it prefetches what this token gives next.
+    """
+    source = x + ((order + item % tokens * 8).load(I64) * cols + item // tokens * length) * 4
+    for offset in range(4 * length, 8 * length, CACHE_LINE):
+        (source + offset).prefetch()
+    return source
 
 
 def load_block(target: Target, source: Pointer, block: int) -> list[Value]:

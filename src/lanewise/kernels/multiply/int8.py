@@ -43,7 +43,8 @@ def _by_band(target: Target, summer: Summer, call: Call) -> None:
 
     Results then go out in runs. A vector at a time would be slow where tokens lie a power of two apart.
     """
-    band, length, blocks = _BAND, _STRETCH // summer.format.block, call.matrix.blocks
+    band, blocks = _BAND, call.matrix.blocks
+    length = blocks if summer.reader.layout.mapped else _STRETCH // summer.format.block  # a file's rows must stream
     results = Array(target.vector(F32), band * MAX_TOKENS)
     for index in loop((call.end - call.begin + band - 1) // band):
         first = call.begin + index * band

@@ -1,0 +1,87 @@
+"""Times what `lanewise bench --end-to-end` leaves out: start-up, memory, batches, drafts, sampling and scoring.
+
+python benchmarks/engine.py MODEL.gguf [DRAFT.gguf]
+"""
+
+import inspect
+import json.decoder
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from itertools import count
+from time import perf_counter
+
+import lanewise as lw
+from lanewise.compiler.targets import choose_target
+from lanewise.gates.speed.limits import read_bandwidth
+
+TOPICS = "rain", "Rome", "chess", "bread", "Mars", "jazz", "taxes", "whales"
+CODE = inspect.getsource(json.decoder.JSONArray)
+
+
+def best(call, rounds=3):
+    """The first call, which may compile, is not counted."""
+    times = []
+    for _ in range(rounds + 1):
+        start = perf_counter()
+        call()
+        times.append(perf_counter() - start)
+    return min(times[1:])
+
+
+def start_up(path):
+    with tempfile.TemporaryDirectory() as cache:
+        for state in "empty", "full":
+            start, command = perf_counter(), [sys.executable, "-m", "lanewise", "run", path, "Hello", "--max-tokens=8"]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"LANEWISE_CACHE": cache}) as run:
+                run.stdout.read(1)
+                first = perf_counter() - start
+                run.stdout.read()
+                peak = os.wait4(run.pid, 0)[2].ru_maxrss * 1024
+            print(f"first token, kernel cache {state}: {first:.2f} s; peak memory {peak / 1e6:,.0f} MB")
+
+
+def ask(text):
+    return [{"role": "user", "content": text}]
+
+
+def generating(model, draft):
+    model.tokenizer.stops, prompts = frozenset(), [f"An essay on {topic}." for topic in TOPICS]
+
+    def rate(prompt, tokens, **options):
+        """The prompt is cached by the first call."""
+        return tokens / best(lambda: list(model.generate(prompt, max_tokens=tokens, **options)), 2)
+
+    one, eight = rate(prompts[0], 64), 8 * 64 / best(partial(model.generate_many, prompts, max_tokens=64), 2)
+    print(f"one sequence: {one:.1f} tokens/s; eight: {eight:.1f} ({eight / one:.2f}x)")
+    for options in {}, {"top_k": 40}, {"top_p": 0.95}, {"min_p": 0.05, "repetition_penalty": 1.1}:
+        print(f"temperature 1, {options}: {rate(prompts[0], 64, temperature=1, seed=0, **options):.1f} tokens/s")
+    tasks = {"prose": "Why is the sky blue?", "editing": f"Rename `values` to `items` in this code:\n\n{CODE}"}
+    for name, task in tasks.items():
+        plain = rate(ask(task), 128)
+        for label, source in {"lookup": "lookup", "model": draft}.items():
+            if source:
+                print(f"{name}, draft {label}: {rate(ask(task), 128, draft=source) / plain:.2f}x")
+
+
+def reading(model):
+    text, lengths = CODE * 200, count(20)
+    print(f"tokenize: {len(text) / best(partial(model.tokenize, text)) / 1e6:.1f} MB/s")
+    tokens = model.tokenize(text)
+    print(f"detokenize: {len(tokens) / best(partial(model.detokenize, tokens)) / 1e6:.1f} M tokens/s")
+    for call in model.logits, model.log_probabilities, model.hidden_states:
+        print(f"{call.__name__}: {256 / best(partial(call, tokens[:256]), 1):.0f} tokens/s")
+    history = [*ask(CODE), {"role": "assistant", "content": "It parses an array."}]
+    turn = best(lambda: next(model.chat([*history, *ask(f"{(words := next(lengths))}" + " why" * words)])))
+    print(f"first token of a chat turn of about 30 tokens: {turn * 1e3:.0f} ms")
+
+
+if __name__ == "__main__":
+    start_up(sys.argv[1])
+    model, draft = lw.load(sys.argv[1]), lw.load(sys.argv[2]) if sys.argv[2:] else None
+    bandwidth = read_bandwidth(choose_target(), 1 << 30, 3, model.threads)
+    print(f"{model}; {model.threads} threads read {bandwidth / 1e9:.1f} GB/s from RAM")
+    generating(model, draft)
+    reading(model)
