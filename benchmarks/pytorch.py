@@ -79,6 +79,9 @@ def main() -> None:
             rate, peaks[side] = pipe.recv()
             rates[side].append(rate)
 
+    for pipe in pipes.values():
+        pipe.send(0)
+
     print(f"{options.model.name}, {options.threads} threads, {options.tokens} tokens after {PROMPT_TOKENS}")
     print(f"{'':22}{'tokens/s':>9}{'range':>16}{'peak MiB':>10}")
     speeds = {side: statistics.median(each) for side, each in rates.items()}

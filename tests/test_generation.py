@@ -199,3 +199,15 @@ def test_each_request_has_its_own_options_and_fails_alone(model):
     outcomes = list(model.generate_each(iter(requests), batch=2))
     assert [type(outcome.error) for outcome in outcomes] == [ValueError, type(None)] * 2 + [ValueError]
     assert [outcomes[i].text for i in (1, 3)] == [text(model, requests[i][0], **requests[i][1]) for i in (1, 3)]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, {5, 1023, 1024, 4999}), ({"top_k": 3}, {5, 1023, 1024}), ({"top_p": 0.4}, {5, 1023})]
+)
+def test_ties_in_a_large_vocabulary_go_to_the_lower_ids(options, expected):
+    logits = np.full(5000, -100, np.float32)
+    logits[[5, 1023, 1024, 4999]] = 0
+    sampler = Sampler(Options(temperature=1, seed=0, **options), choose_target())
+    draws = [sampler.draw(logits.copy(), [0] * position) for position in range(600)]
+    assert set(draws) == expected
+    assert min(map(draws.count, expected)) > 0.75 * 600 / len(expected)

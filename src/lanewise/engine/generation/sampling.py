@@ -13,6 +13,7 @@ from lanewise.engine.generation.options import Options
 from lanewise.engine.softmax import exponentiate_in_place
 
 PENALTY_WINDOW = 64
+_RUN = 1024
 
 
 class Sampler:
@@ -38,9 +39,7 @@ class Sampler:
         candidates = self._candidates(logits, total)
         digest = blake2b(f"{self._seed:x} {len(tokens)}".encode(), digest_size=8).digest()
         share = (int.from_bytes(digest, "little") >> 11) / 2**53
-        sums = np.cumsum(logits if candidates is None else logits[candidates], dtype=np.float64)
-        index = int(sums.searchsorted(share * sums[-1], side="right"))
-        return index if candidates is None else int(candidates[index])
+        return _find(logits, share) if candidates is None else int(candidates[_find(logits[candidates], share)])
 
     def _candidates(self, weights: NDArray[np.float32], total: float) -> NDArray[np.intp] | None:
         """The tokens to draw from, in order, or None for all. The best has weight 1. A tie goes to the lower id."""
@@ -52,9 +51,20 @@ class Sampler:
             least = min(1.0, max(least, (1 - options.top_p) * total / len(weights)))
         elif not least:
             return None
-        ids = np.flatnonzero(weights >= np.float32(max(least, 1e-30)))
-        ids = ids[np.argsort(-weights[ids], kind="stable")][: options.top_k or None]
+        ranked = np.sort(weights[weights >= np.float32(max(least, 1e-30))])[::-1][: options.top_k or None]
+        count = int(np.count_nonzero(ranked >= np.float32(options.min_p)))
         if options.top_p < 1:
-            sums = np.cumsum(weights[ids], dtype=np.float64)
-            ids = ids[: sums.searchsorted(options.top_p * (sums[-1] if limited else total)) + 1]
-        return np.sort(ids[weights[ids] >= np.float32(options.min_p)])
+            sums = np.cumsum(ranked.astype(np.float64))
+            count = min(count, int(sums.searchsorted(options.top_p * (sums[-1] if limited else total))) + 1)
+        ids = np.flatnonzero(weights >= ranked[count - 1])
+        if surplus := len(ids) - count:
+            return np.delete(ids, np.flatnonzero(weights[ids] == ranked[count - 1])[-surplus:])
+        return ids
+
+
+def _find(weights: NDArray[np.float32], share: float) -> int:
+    """Where their running sum passes this share of the whole. It finds the run first, as a long sum is slow."""
+    before = np.cumsum([0.0, *np.add.reduceat(weights, range(0, len(weights), _RUN), dtype=np.float64).tolist()])
+    first = int(before.searchsorted(wanted := share * before[-1], side="right")) - 1
+    sums = np.cumsum(weights[first * _RUN :][:_RUN], dtype=np.float64)
+    return first * _RUN + int(sums.searchsorted(min(wanted - before[first], np.nextafter(sums[-1], 0)), side="right"))
