@@ -211,3 +211,21 @@ def test_ties_in_a_large_vocabulary_go_to_the_lower_ids(options, expected):
     draws = [sampler.draw(logits.copy(), [0] * position) for position in range(600)]
     assert set(draws) == expected
     assert min(map(draws.count, expected)) > 0.75 * 600 / len(expected)
+
+
+def test_a_vast_prompt_is_refused_from_its_start(model, monkeypatch):
+    lengths, encode = [], model.tokenizer.encode
+    monkeypatch.setattr(
+        model.tokenizer, "encode", lambda text, **rest: lengths.append(len(text)) or encode(text, **rest)
+    )
+    for prompt in "a b " * 10**6, [{"role": "user", "content": "a b " * 10**6}]:
+        with pytest.raises(lw.ContextError, match="4,000,000 characters"):
+            model.generate(prompt)
+    assert max(lengths) < 10_000
+
+
+def test_a_broken_draft_changes_nothing(endless, tmp_path):
+    architecture, metadata, tensors = tiny.gguf_parts("llama")
+    tensors["output_norm.weight"][0] = np.nan
+    draft = lw.load(tiny.write_gguf(tmp_path / "broken.gguf", architecture, metadata, tensors))
+    assert text(endless, "Hello", max_tokens=9, draft=draft) == text(endless, "Hello", max_tokens=9)

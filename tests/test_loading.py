@@ -1,6 +1,8 @@
 import json
+import lzma
 import pickle
 import shutil
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
@@ -220,3 +222,9 @@ def test_a_pickle_needs_none_of_the_files(name, kind, tmp_path):
     assert np.array_equal(again.logits(TOKENS), model.logits(TOKENS))
     messages = [{"role": "user", "content": "Hello"}]
     assert [*again.chat(messages, max_tokens=9)] == [*model.chat(messages, max_tokens=9)]
+
+
+def test_a_pickle_of_version_1_still_opens(tiny_file):
+    model = pickle.loads(lzma.decompress((Path(__file__).parent / "data/model-version-1.pickle.xz").read_bytes()))
+    expected = lw.load(tiny_file("granitemoe", "Q4_0"))
+    assert np.array_equal(model.logits("Hello world"), expected.logits("Hello world"))

@@ -6,7 +6,6 @@ from contextlib import suppress
 from lanewise.cli.options import Loading, Sampling, opening
 from lanewise.cli.terminal import print_stream
 from lanewise.engine.generation.options import Options
-from lanewise.engine.generation.reply import ContextError
 
 
 def chat(
@@ -41,7 +40,7 @@ def chat(
                     print_stream(loaded.chat(asked, draft=guesser, **vars(sampling)), pieces)
                 except KeyboardInterrupt:
                     pass
-                except ContextError as error:
+                except ValueError as error:  # such as a full context; the conversation so far is kept
                     print(f"lanewise: {error}. /clear starts again.", file=sys.stderr)
                     continue
                 messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]

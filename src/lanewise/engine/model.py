@@ -31,6 +31,7 @@ from lanewise.text import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | NDArray[np.integer] | Messages
+_CHARACTERS_TO_TRY = 16  # for each token of the context
 _PROBE = "def f(x):\n    return 'Größe: 1234' # 你好"  # two vocabularies that agree on this are taken to be the same
 
 
@@ -125,7 +126,7 @@ class Model:
 
     def chat(self, messages: Messages, **options: Any) -> Iterator[str]:
         """`generate`, for the next turn after messages such as `{"role": "user", "content": "Hello"}`."""
-        return self.generate(self.tokenize_chat(messages), **options)
+        return self.generate(self._chat_tokens(messages), **options)
 
     def generate_many(
         self,
@@ -179,11 +180,24 @@ class Model:
             raise ValueError(f"token {outside[0]} is outside the vocabulary of {self.vocabulary:,}")
         return list(ids.tolist())
 
+    def _refuse_if_vast(self, text: str) -> None:
+        """From its start alone, since tokenising all of a huge text is slow."""
+        enough = _CHARACTERS_TO_TRY * self.context
+        if len(text) > 2 * enough and len(self.tokenize(text[:enough])) > 2 * self.context:
+            raise ContextError(f"a text of {len(text):,} characters does not fit in the context of {self.context:,}")
+
+    def _chat_tokens(self, messages: Messages) -> list[int]:
+        match messages:
+            case [*_, {"content": str(text)}]:  # a template may leave out parts of the earlier ones
+                self._refuse_if_vast(text)
+        return self.tokenize_chat(messages)
+
     def _tokens(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
+            self._refuse_if_vast(prompt)
             prompt = self.tokenize(prompt)
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            prompt = self.tokenize_chat(prompt)
+            prompt = self._chat_tokens(prompt)
         if len(ids := self._check_ids(prompt)) > self.context:
             raise ContextError(f"{len(ids):,} tokens do not fit in the context of {self.context:,}")
         return ids

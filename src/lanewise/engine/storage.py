@@ -1,8 +1,8 @@
 """How a model's matrices are held: in which format and layout, and in what memory."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,10 @@ from lanewise.kernels.panels.codebooks import fits_in_registers
 from lanewise.kernels.panels.layout import LAYOUTS, Layout, find_layout
 from lanewise.ops.mapped import MappedPanels
 from lanewise.ops.panels import Panels
-from lanewise.ops.quantize import quantized_bytes
+from lanewise.ops.quantize import format_to_fit, quantize_in_pieces
 from lanewise.runtime import fresh_pages
 
-_FLOATS_AT_ONCE = 1 << 20
+PLAIN_FLOATS = "F32", "F16", "BF16"
 
 
 def as_floats(raw: NDArray[np.uint8], format: str) -> NDArray[np.float32]:
@@ -39,6 +39,12 @@ def free_memory() -> int:
     return free
 
 
+class _Planned(NamedTuple):
+    tensor: Stored
+    format: Format
+    stack: list[Panels]
+
+
 class Storage:
     """Gives each matrix its panels at once, and fills them all later: so a model is checked before the slow part."""
 
@@ -46,76 +52,62 @@ class Storage:
         if layout is not None and layout not in LAYOUTS:
             raise ValueError(f"unknown layout {layout!r}: the layouts are {', '.join(LAYOUTS)}")
         self.target, self.threads, self._layout = target, threads, layout
-        self.quantize: Format | None = None  # for the matrices that are stored as floats
-        self._planned: list[tuple[Stored, Format, list[Panels]]] = []
+        self.quantize: Format | None = None  # for the matrices that are stored as floats, but for routers
+        self._planned: list[_Planned] = []
         self.nbytes = 0
 
     def plan(self, tensor: Stored, role: str) -> list[Panels]:
         """The list is empty until `fill` has run."""
-        self._planned.append((tensor, self._format(tensor, role), []))
-        return self._planned[-1][2]
+        format = FORMATS[tensor.format]
+        if self.quantize and tensor.format in PLAIN_FLOATS and role != "router":
+            format = format_to_fit(self.quantize, tensor.shape[-1], role == "vocabulary") or format
+        self._planned.append(planned := _Planned(tensor, format, []))
+        return planned.stack
 
-    def _format(self, tensor: Stored, role: str) -> Format:
-        """Routers stay as they are. The vocabulary's matrices lose most by few bits, so they get 8."""
-        stored = FORMATS[tensor.format]
-        if self.quantize is None or tensor.format not in ("F32", "F16", "BF16") or role == "router":
-            return stored
-        wishes = [FORMATS["Q8_0"]] if role == "vocabulary" else [self.quantize, FORMATS["Q8_0"]]
-        return next((format for format in wishes if tensor.shape[-1] % format.block == 0), stored)
-
-    def _kind(self, tensor: Stored, format: Format, choice: str) -> tuple[type[Panels], Layout]:
-        if choice == "mapped" and format.name == tensor.format:
-            return MappedPanels, find_layout(format, "mapped")
+    def _arrange(self, planned: _Planned, choice: str) -> tuple[type[Panels], tuple[Target, Layout, int, int]]:
+        """The kind of panels for each of its parts, and what they are made from."""
+        tensor, format, _ = planned
         codebook = format.weights if isinstance(format, BlockFormat) else None
         gains = isinstance(codebook, Codebook) and not fits_in_registers(self.target, codebook)
-        expand = choice == "expanded" and (gains or self._layout is not None)
-        return Panels, find_layout(format, "expanded" if expand else "compact")
-
-    def _sizes(self, choice: str) -> Iterable[int]:
-        """Of one part of each tensor."""
-        for tensor, format, _ in self._planned:
-            kind, layout = self._kind(tensor, format, choice)
-            yield kind.size(self.target, layout, tensor.shape[-2], tensor.shape[-1] // format.block)
+        if (choice == "mapped" and format.name != tensor.format) or (
+            choice == "expanded" and not (gains or self._layout)
+        ):
+            choice = "compact"
+        shape = self.target, find_layout(format, choice), tensor.shape[-2], tensor.shape[-1] // format.block
+        return MappedPanels if choice == "mapped" else Panels, shape
 
     def _total(self, choice: str) -> int:
-        return sum(
-            size * len(planned[0].parts) for size, planned in zip(self._sizes(choice), self._planned, strict=True)
-        )
+        arranged = ((len(planned.tensor.parts), *self._arrange(planned, choice)) for planned in self._planned)
+        return sum(parts * kind.size(*shape) for parts, kind, shape in arranged)
+
+    def _choose_layout(self) -> str:
+        free, compact = free_memory(), self._total("compact")
+        return "expanded" if compact < self._total("expanded") < free / 2 else "compact" if compact < free else "mapped"
 
     def fill(self) -> str:
         """Returns the layout. Matrices lie in one block of memory in the order of their use, which streams best."""
-        if (choice := self._layout) is None:
-            free = free_memory()
-            fits = "compact" if self._total("compact") < free else "mapped"
-            choice = "expanded" if self._total("compact") < self._total("expanded") < free / 2 else fits
+        choice = self._layout or self._choose_layout()
         self.nbytes = self._total(choice)
         memory = fresh_pages(self.nbytes)
-        for size, (tensor, format, stack) in zip(self._sizes(choice), self._planned, strict=True):
-            kind, layout = self._kind(tensor, format, choice)
-            for _ in tensor.parts:
-                stack.append(
-                    kind(self.target, layout, tensor.shape[-2], tensor.shape[-1] // format.block, memory[:size])
-                )
-                memory = memory[size:]
+        for planned in self._planned:
+            kind, shape = self._arrange(planned, choice)
+            for _ in planned.tensor.parts:
+                own, memory = np.split(memory, [kind.size(*shape)])
+                planned.stack.append(kind(*shape, own))
         # A matrix is in memory twice while it is packed, so the largest go first, while little else is.
-        for tensor, format, stack in sorted(self._planned, key=lambda planned: -planned[0].parts[0].size):
+        for tensor, format, stack in sorted(self._planned, key=lambda planned: -planned.tensor.parts[0].size):
             for panels, raw in zip(stack, tensor.parts, strict=True):
                 panels.fill(raw if format.name == tensor.format else self._quantized(tensor, raw, format), self.threads)
                 release(raw)
         return choice
 
     def _quantized(self, tensor: Stored, raw: NDArray[np.uint8], format: Format) -> NDArray[np.uint8]:
-        cols = tensor.shape[-1]
-        result, step = (
-            np.empty((len(raw), cols // format.block * format.block_bytes), np.uint8),
-            _FLOATS_AT_ONCE // cols + 1,
-        )
-        for first in range(0, len(raw), step):
-            try:
-                floats = as_floats(raw[first : first + step], tensor.format)
-                result[first : first + step] = quantized_bytes(floats, format, self.target, self.threads)
-            except ValueError:
-                problem = f"the tensor {tensor.name!r} has a weight that {format.name} cannot reach"
-                raise ModelFileError(problem) from None
-            release(raw[first : first + step])
-        return result
+        def floats(rows: slice) -> NDArray[np.float32]:
+            widened = as_floats(raw[rows], tensor.format)
+            release(raw[rows])
+            return widened
+
+        try:
+            return quantize_in_pieces(floats, len(raw), tensor.shape[-1], format, self.target, self.threads)
+        except ValueError:
+            raise ModelFileError(f"the tensor {tensor.name!r} has a weight that {format.name} cannot reach") from None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise.engine.storage import Storage, as_floats
+from lanewise.engine.storage import PLAIN_FLOATS, Storage, as_floats
 from lanewise.files.errors import ModelFileError
 from lanewise.files.stored import Stored
 from lanewise.formats import FORMATS
@@ -47,7 +47,7 @@ class Weights:
         return max(1, self._find(f"{name}.weight").shape[0])
 
     def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        tensor = self._take(name, (size,), ("F32", "F16", "BF16"))
+        tensor = self._take(name, (size,), PLAIN_FLOATS)
         self.held[name] = Held((size,), floats := as_floats(tensor.parts[0][0], tensor.format))
         return floats
 

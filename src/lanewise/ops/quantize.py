@@ -1,24 +1,27 @@
 """`quantize`: floats to a `Matrix`."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lanewise.compiler import Target
 from lanewise.compiler.targets import choose_target
-from lanewise.formats import Format, find_format
+from lanewise.formats import FORMATS, Format, find_format
 from lanewise.kernels import quantize as kernel
 from lanewise.ops.arguments import check_input
 from lanewise.ops.matrix import Matrix
 from lanewise.runtime import Plan, Step, address, as_array, thread_count
 
 _WORK = 16  # for each weight
+_FLOATS_AT_ONCE = 1 << 20
 
 
 def quantize(
     array: ArrayLike, format: str, layout: str = "compact", *, target: str | None = None, threads: int | None = None
 ) -> Matrix:
     """Quantises `[rows, cols]` or `[experts, rows, cols]` to Q8_0, Q4_0 or Q4_K. The other options are `Matrix`'s."""
-    raw = quantized_bytes(array, check_quantizable(format), choose_target(target), thread_count(threads))
+    raw = _quantized_bytes(array, check_quantizable(format), choose_target(target), thread_count(threads))
     return Matrix(raw, format, layout, target=target, threads=threads)
 
 
@@ -29,7 +32,23 @@ def check_quantizable(format: str) -> Format:
     return found
 
 
-def quantized_bytes(array: ArrayLike, found: Format, chosen: Target, threads: int) -> NDArray[np.uint8]:
+def format_to_fit(wanted: Format, cols: int, is_vocabulary: bool) -> Format | None:
+    """For one of a model's matrices. The vocabulary's lose most by few bits, so they get 8; as do rows too short."""
+    wishes = [FORMATS["Q8_0"]] if is_vocabulary else [wanted, FORMATS["Q8_0"]]
+    return next((format for format in wishes if cols % format.block == 0), None)
+
+
+def quantize_in_pieces(
+    floats: Callable[[slice], ArrayLike], rows: int, cols: int, format: Format, target: Target, threads: int
+) -> NDArray[np.uint8]:
+    """The bytes of a matrix that is never all in float32. `floats` gives some of its rows."""
+    raw, step = np.empty((rows, cols // format.block * format.block_bytes), np.uint8), _FLOATS_AT_ONCE // cols + 1
+    for piece in (slice(first, first + step) for first in range(0, rows, step)):
+        raw[piece] = _quantized_bytes(floats(piece), format, target, threads)
+    return raw
+
+
+def _quantized_bytes(array: ArrayLike, found: Format, chosen: Target, threads: int) -> NDArray[np.uint8]:
     floats, format = check_input(array, "array"), found.name
     if floats.ndim not in (2, 3):
         raise ValueError(f"array must have shape [rows, cols] or [experts, rows, cols], not {floats.shape}")

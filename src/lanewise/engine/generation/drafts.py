@@ -1,6 +1,7 @@
 """Guesses at the next tokens. The model checks several in one pass, and keeps a guess only if it draws that token."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from lanewise.engine.generation.sampling import Sampler
@@ -43,9 +44,10 @@ class DraftModel:
         history.rewind(text)
         if max(text[len(history.tokens) :]) >= network.vocabulary:
             return ()
-        while len(text) < min(len(tokens) + most, self._context):
-            pending = text[len(history.tokens) :]
-            is_last = len(pending) <= network.batch
-            for logits in network.forward([Feed(history, pending[: network.batch], int(is_last))]):
-                text.append(self._sampler.draw(logits, text))
+        with suppress(ValueError):  # its logits are not finite, which must not spoil the reply
+            while len(text) < min(len(tokens) + most, self._context):
+                pending = text[len(history.tokens) :]
+                is_last = len(pending) <= network.batch
+                for logits in network.forward([Feed(history, pending[: network.batch], int(is_last))]):
+                    text.append(self._sampler.draw(logits, text))
         return text[len(tokens) :]

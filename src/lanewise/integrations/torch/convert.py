@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from typing import Any, TypeVar
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from lanewise.compiler.targets import choose_target
@@ -13,11 +11,10 @@ from lanewise.integrations.torch.modules import Experts
 from lanewise.integrations.torch.replacing import has_experts, has_matrix, matrix_of, packed_like, replace
 from lanewise.integrations.torch.weights import Weights
 from lanewise.ops.matrix import Matrix
-from lanewise.ops.quantize import check_quantizable, quantized_bytes
+from lanewise.ops.quantize import check_quantizable, format_to_fit, quantize_in_pieces
 from lanewise.runtime import thread_count
 
 M = TypeVar("M", bound=nn.Module)
-_FLOATS_AT_ONCE = 1 << 22
 _ROUTERS = "gate", "router", "shared_expert_gate"
 
 
@@ -32,7 +29,7 @@ def quantize_(model: M, format: str = "Q8_0", *, skip: Collection[str] = ()) -> 
         format: "Q8_0", "Q4_K" or "Q4_0".
         skip: names of modules to leave alone, with all that they contain.
     """
-    wanted, fallback = check_quantizable(format), check_quantizable("Q8_0")
+    wanted = check_quantizable(format)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if has_matrix(model) or has_experts(model):
@@ -47,12 +44,12 @@ def quantize_(model: M, format: str = "Q8_0", *, skip: Collection[str] = ()) -> 
     module: Any
     for name, module in model.named_modules():
         if has_matrix(module) and module.weight not in left:
-            formats = [fallback] if module.weight in vocabulary else [wanted, fallback]
-            if weights := packed.get(module.weight) or _quantize(name, matrix_of(module), formats):
+            is_vocabulary = module.weight in vocabulary
+            if weights := packed.get(module.weight) or _quantize(name, matrix_of(module), wanted, is_vocabulary):
                 packed[module.weight], replacements[module] = weights, packed_like(module, weights)
         elif has_experts(module) and module.down_proj not in left:
             parts = *module.gate_up_proj.chunk(2, dim=1), module.down_proj
-            gate, up, down = (_quantize(name, part, [wanted, fallback]) for part in parts)
+            gate, up, down = (_quantize(name, part, wanted) for part in parts)
             if gate and up and down:
                 replacements[module] = Experts(gate, up, down)
     replace(model, replacements)
@@ -69,17 +66,14 @@ def _left_alone(model: nn.Module, skip: Collection[str]) -> set[Tensor]:
     return {parameter for module in [*map(modules.__getitem__, skip), *routers] for parameter in module.parameters()}
 
 
-def _quantize(name: str, weight: Tensor, formats: list[Format]) -> Weights | None:
+def _quantize(name: str, weight: Tensor, wanted: Format, is_vocabulary: bool = False) -> Weights | None:
     if not weight.is_cpu or not weight.is_floating_point():
         raise ValueError(f"{name} has {weight.dtype} weights on {weight.device}, and they must be floats on the CPU")
-    cols = weight.shape[-1]
-    if not weight.numel() or not (format := next((each for each in formats if cols % each.block == 0), None)):
+    if not weight.numel() or not (format := format_to_fit(wanted, weight.shape[-1], is_vocabulary)):
         return None
-    pieces = torch.split(weight.detach().reshape(-1, cols), _FLOATS_AT_ONCE // cols + 1)
+    flat, machine = weight.detach().reshape(-1, weight.shape[-1]), (choose_target(), thread_count(None))
     try:
-        raw = [
-            quantized_bytes(each.float().numpy(), format, choose_target(None), thread_count(None)) for each in pieces
-        ]
+        raw = quantize_in_pieces(lambda rows: flat[rows].float(), len(flat), flat.shape[1], format, *machine)
     except ValueError:
         raise ValueError(f"{name} has a weight that is not finite, or is too large for {format.name}") from None
-    return Weights(Matrix(np.concatenate(raw).reshape(*weight.shape[:-1], -1), format))
+    return Weights(Matrix(raw.reshape(*weight.shape[:-1], -1), format))
