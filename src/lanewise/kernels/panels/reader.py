@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from lanewise.compiler import I16, U8, U16, Array, Index, Target, Value, constant, loop
+from lanewise.compiler import CACHE_LINE, I16, U8, U16, Array, Index, Target, Value, constant, loop
 from lanewise.formats import Trits
 from lanewise.kernels.panels.codebooks import choose_lookup
 from lanewise.kernels.panels.floats import load_floats, widen
@@ -33,6 +33,12 @@ class Reader:
             self._signs = [stream.by_step(target, self.block, layout.steps) for stream in layout.signs]
         elif isinstance(self.format.weights, Trits):
             self._digits = Array.of(decode_trits(target, layout, self.format.weights, self.block))
+
+    def start_stream(self, panel: Index) -> None:
+        """Prefetches the start of a panel that no reading leads up to."""
+        start = self._source.start(Place(panel, 0))
+        for offset in range(0, self.target.prefetch_distance, CACHE_LINE):
+            (start + offset).prefetch()
 
     def steps(self) -> Iterable[Index]:
         """A loop over the block's steps."""

@@ -47,7 +47,7 @@ class PackedSource:
         return Block(matrix.body + number * sizes[0], matrix.aside + number * sizes[1])
 
     def start(self, place: Place) -> Pointer:
-        """For a reader that looks ahead: the first block's vectors."""
+        """The vectors of the first block to be read."""
         return self._find(place).vectors
 
     def open(self, place: Place, following: Place, ahead: Place | None) -> tuple[Block, Pointer]:
