@@ -22,6 +22,7 @@ PEER_ROUTES = ("plain", "repacked", "blas")
 @cache
 def _library(folder: Path) -> Library:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # ggml prints as it works
+    loky.process_executor._USE_PSUTIL = False  # or it takes the weights held here for a leak, and restarts this process
     library = Library(folder)
     if library.has("ggml_log_set"):
         library.call("ggml_log_set", library.function("ggml_time_us"), None)  # a callback that ignores its message
