@@ -29,6 +29,9 @@ class Pointer:
     def __add__(self, offset: Index) -> Pointer:
         return Pointer(current().expression(f"getelementptr i8, {self}, {coerce(I64, offset)}"))
 
+    def distance_to(self, other: Pointer) -> Value:
+        return emit(I64, f"ptrtoint {other} to i64") - emit(I64, f"ptrtoint {self} to i64")
+
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         return Pointer(current().expression(f"select {condition}, {other}, {self}"))
 

@@ -7,15 +7,15 @@ from lanewise.formats import BlockFormat
 from lanewise.kernels.panels.codebooks import Lookup, choose_lookup, nibble_pairs
 from lanewise.kernels.panels.layout import GROUP, BlockLayout, block_layout
 from lanewise.kernels.panels.reader import Reader
-from lanewise.kernels.panels.sources import Operand, Place
+from lanewise.kernels.panels.sources import Operand, Place, packed_blocks
 from lanewise.kernels.panels.stream import Stream, write_streams
 
 Contents = list[tuple[Stream, list[Value]]]
 
 
-def _as_one_column(body: Pointer) -> Operand:
-    """Every block counts as a panel. The floats aside are not read."""
-    return Operand(body, body, constant(I64, 1))
+def _as_one_column(target: Target, layout: BlockLayout, body: Pointer, count: Value) -> Operand:
+    """Each of the `count` blocks is taken as a panel. The floats aside are not read."""
+    return Operand(body, body + count * layout.block_size(target), constant(I64, 1))
 
 
 def _scales(reader: Reader, layout: BlockLayout) -> Contents:
@@ -26,32 +26,29 @@ def _scales(reader: Reader, layout: BlockLayout) -> Contents:
 
 @Kernel
 def expand(
-    target: Target, format: BlockFormat, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer
+    target: Target, format: BlockFormat, *, begin: Value, end: Value, count: Value, compact: Pointer, expanded: Pointer
 ) -> None:
-    reader, layout = (
-        Reader(target, block_layout(format, "compact"), _as_one_column(compact), Place(begin, 0)),
-        block_layout(format, "expanded"),
-    )
+    source, layout = block_layout(format, "compact"), block_layout(format, "expanded")
+    reader = Reader(target, source, _as_one_column(target, source, compact, count), Place(begin, 0))
+    find = packed_blocks(target, layout, _as_one_column(target, layout, expanded, count))
     for number in loop(begin, end):
         reader.open(Place(number, 0), Place(minimum(number + 1, end - 1), 0))
-        block = expanded + number * layout.block_size(target)
+        block = find(number).vectors
         write_streams(target, block, _scales(reader, layout))
         for step in reader.steps():
             for group in range(layout.groups_in_step):
                 for plane, nibbles in enumerate(reader.nibbles(step, group)):
-                    layout.codes.locate(target, block, (step * layout.groups_in_step + group) * 2 + plane).store(
-                        nibbles
-                    )
+                    vector = (step * layout.groups_in_step + group) * 2 + plane
+                    layout.codes.locate(target, block, vector).store(nibbles)
 
 
 @Kernel
 def contract(
-    target: Target, format: BlockFormat, *, begin: Value, end: Value, compact: Pointer, expanded: Pointer
+    target: Target, format: BlockFormat, *, begin: Value, end: Value, count: Value, compact: Pointer, expanded: Pointer
 ) -> None:
-    reader, layout = (
-        Reader(target, block_layout(format, "expanded"), _as_one_column(expanded), Place(begin, 0)),
-        block_layout(format, "compact"),
-    )
+    source, layout = block_layout(format, "expanded"), block_layout(format, "compact")
+    reader = Reader(target, source, _as_one_column(target, source, expanded, count), Place(begin, 0))
+    find = packed_blocks(target, layout, _as_one_column(target, layout, compact, count))
     levels = [Array(target.vector(U8), format.block // GROUP) for _ in range(2)]
     signs = [Array(target.vector(U16), layout.steps) for _ in layout.signs]
     for number in loop(begin, end):
@@ -69,7 +66,7 @@ def contract(
         streams = [*layout.signs, layout.low_indices, layout.high_indices]
         found = zip(streams, [*signs, *_find(choose_lookup(target, layout), levels)], strict=True)
         contents = [(stream, [array[i] for i in range(len(stream.bits))]) for stream, array in found if stream]
-        write_streams(target, compact + number * layout.block_size(target), contents + _scales(reader, layout))
+        write_streams(target, find(number).vectors, contents + _scales(reader, layout))
 
 
 def _find(lookup: Lookup, levels: list[Array]) -> list[Array]:

@@ -3,6 +3,7 @@
 from lanewise.compiler import U8, Kernel, Pointer, Target, Value, loop, minimum
 from lanewise.kernels.panels.layout import FloatLayout, Layout
 from lanewise.kernels.panels.regroup import regroup, ungroup
+from lanewise.kernels.panels.sources import Operand, packed_blocks
 
 
 @Kernel
@@ -21,13 +22,12 @@ def pack(
     rows: Value,
 ) -> None:
     """An item is a panel. The last row fills the rest of the last panel."""
-    size = layout.format.block_bytes
+    size, find = layout.format.block_bytes, packed_blocks(target, layout, Operand(body, aside, blocks))
     for panel in loop(begin, end):
         first = panel * target.lanes
         starts = [raw + minimum(first + lane, rows - 1) * raw_stride for lane in range(target.lanes)]
         for index in loop(blocks):
-            number, in_rows = panel * blocks + index, [start + index * size for start in starts]
-            block, its_aside = body + number * layout.block_size(target), aside + number * layout.aside_size(target)
+            (block, its_aside), in_rows = find(panel * blocks + index), [start + index * size for start in starts]
             if isinstance(layout, FloatLayout):
                 for lane, in_row in enumerate(in_rows):
                     source, destination = (in_row, block + lane * size)[:: -1 if backwards else 1]

@@ -118,8 +118,6 @@ class Panels:
     def _convert(self, kernel: Kernel, compact: Panels) -> list[Step]:
         if compact is self:
             return []
-        compiled, work = (
-            kernel.address(self.target, self.layout.format),
-            _REGROUP_WORK * self.layout.block_size(self.target),
-        )
-        return [Step(compiled, 0, self.count * self.blocks, work, (compact.body, self.body))]
+        compiled, count = kernel.address(self.target, self.layout.format), self.count * self.blocks
+        work = _REGROUP_WORK * self.layout.block_size(self.target)
+        return [Step(compiled, 0, count, work, (count, compact.body, self.body))]

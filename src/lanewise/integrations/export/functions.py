@@ -35,7 +35,7 @@ from lanewise.kernels.multiply import MAX_TOKENS, Product, multiply
 from lanewise.kernels.multiply.call import Output
 from lanewise.kernels.pack import pack
 from lanewise.kernels.panels.layout import Layout, find_layout
-from lanewise.kernels.panels.sources import TAIL_ROWS
+from lanewise.kernels.panels.sources import TAIL_ROWS, Operand, packed_blocks
 from lanewise.ops.precisions import default_precision
 
 _MOST = (1 << 24) - 1  # rows, columns or tokens: so that no size overflows
@@ -127,12 +127,12 @@ class Functions:
             if self._expand is None:
                 regroup(first, stop, packed, aside, count, blocks, rows)
             else:
+                find = packed_blocks(target, self.layout, Operand(packed, aside, count))
                 for number in loop(first * count, stop * count):  # a block at a time, by way of the stack
                     row, staged = number // count * target.lanes, scratch(self.compact.block_size(target))
-                    raw = blocks + row * stride + number % count * self.format.block_bytes
-                    regroup(0, 1, staged, aside + number * self.layout.aside_size(target), 1, raw, rows - row)
-                    expanded = packed + number * self.layout.block_size(target)
-                    expand.call(self._expand, 0, 1, compact=staged, expanded=expanded)
+                    raw, block = blocks + row * stride + number % count * self.format.block_bytes, find(number)
+                    regroup(0, 1, staged, block.aside, 1, raw, rows - row)
+                    expand.call(self._expand, 0, 1, count=1, compact=staged, expanded=block.vectors)
         return _status(valid)
 
     def _prepare_floats(self, begin: Value, end: Value, x: Pointer, cols: Value, tokens: Value, out: Pointer) -> None:

@@ -14,9 +14,7 @@ _STRETCH = 256  # columns, whose records for 64 tokens fit in 32 KiB
 
 def multiply_int8(target: Target, layout: BlockLayout, unrolled: int | None, call: Call) -> None:
     summer = Summer(target, layout, call, unrolled or call.tokens)
-    if unrolled == 1 and not (layout.has_indices or layout.mapped):
-        _in_two_streams(target, summer, call)
-    elif unrolled:
+    if unrolled:
         _by_panel(target, summer, unrolled, call)
     else:
         _by_band(target, summer, call)
@@ -29,7 +27,7 @@ def _add(target: Target, results: Array, sums: Iterable[Sums]) -> None:
 
 
 def _by_panel(target: Target, summer: Summer, tokens: int, call: Call) -> None:
-    """Few tokens: the weights are read as one stream, and the results stay in registers."""
+    """Few tokens: the weights are read in order, and the results stay in registers."""
     results = Array(target.vector(F32), tokens)
     for panel in loop(call.begin, call.end):
         for token in range(tokens):
@@ -38,21 +36,6 @@ def _by_panel(target: Target, summer: Summer, tokens: int, call: Call) -> None:
         finished = Array.of([results[token] for token in range(tokens)])
         for index in loop(tokens):
             call.output.store(index, panel, finished[index])
-
-
-def _in_two_streams(target: Target, summer: Summer, call: Call) -> None:
-    """One token waits on RAM, from which a core reads two streams faster than one: the range's halves take turns."""
-    apart, results = (call.end - call.begin + 1) // 2, [Array(target.vector(F32), 1) for _ in range(2)]
-    summer.reader.start_stream(call.begin + apart)
-    for first in loop(call.begin, call.begin + apart):
-        halves = [*zip((first, minimum(first + apart, call.end - 1)), results, strict=True)]
-        for result in results:
-            result[0] = 0
-        for block in loop(call.matrix.blocks):
-            for panel, result in halves:
-                _add(target, result, summer.block(Place(panel, block)))
-        for panel, result in halves:
-            call.output.store(0, panel, result[0])
 
 
 def _by_band(target: Target, summer: Summer, call: Call) -> None:

@@ -21,7 +21,6 @@ from lanewise.compiler import (
     constant,
     each,
     in_batches,
-    loop,
     minimum,
     select,
     table,
@@ -79,20 +78,16 @@ class Summer:
 
     def stretch(self, start: Place, stop: Value, then: Place, jumps: bool = False) -> Iterator[Sums]:
         """The same for a panel's blocks up to `stop`. `then` is read next, and with `jumps` is elsewhere in memory."""
-        for block in loop(start.block, stop):
+        length = self.format.activation_block
+        for place in self.reader.walk(start, stop):
+            block = coerce(I64, place.block)
             goes_on = block + 1 < stop
             following = Place(
                 select(goes_on, coerce(I64, start.panel), then.panel), select(goes_on, block + 1, then.block)
             )
-            ahead = Place(then.panel, block - start.block + then.block) if jumps else None
-            yield from self.block(Place(start.panel, block), following, ahead)
-
-    def block(self, place: Place, following: Place | None = None, ahead: Place | None = None) -> Iterator[Sums]:
-        """The same for one block. Only a layout that is mapped or has indices needs to know the `following` one."""
-        self.reader.open(place, following or place, ahead)
-        length = self.format.activation_block
-        records = self.call.records + place.block * (self.format.block // length) * (self.count * RECORD_SIZE[length])
-        return self._large_block(records) if length == 256 else self._small_block(records)
+            self.reader.open(place, following, Place(then.panel, block - start.block + then.block) if jumps else None)
+            records = self.call.records + block * (self.format.block // length) * (self.count * RECORD_SIZE[length])
+            yield from self._large_block(records) if length == 256 else self._small_block(records)
 
     def _chunks(self) -> Iterator[tuple[Index, list[Weights]]]:
         chunks = self.reader.layout.groups_in_step // 2

@@ -2,7 +2,7 @@
 
 For a block format, each block of a panel is a run of vectors in which a lane holds 32 bits of one row, cut into
 streams. Its float scales are kept *aside*, after all the panels, so that every vector stays aligned. A mapped
-matrix has the compact layout only on the stack, a block at a time.
+matrix has the compact layout only on the stack, a block at a time. `sources.py` says where each block is.
 
 Weights are taken in groups of 16. A group is four vectors of bytes, and byte k of vector j is weight 4k + j: a lane's
 four bytes then come from four different codebook entries, as byte lookups give them. Activations have the same order.
@@ -80,9 +80,12 @@ class BlockLayout:
             # Each half of a lane has a step's shared signs: for its 8 weights of each group, or for a half of the step.
             self.signs = [self._add(signs.reshape(self.steps, -1, 2).swapaxes(1, 2))]
             return
+        signs = np.pad(signs, [(0, 0), (0, 8 - signs.shape[1])], constant_values=-1)
+        if self.mapped:  # byte k of a group has the signs of weights 4k to 4k + 3, so they move four at a time
+            self.signs = [self._add(signs.reshape(-1, 4, 4))]
+            return
         # A step has two vectors of signs, one for each of a group's two vectors of nibbles. The sign of a nibble is
         # within that same nibble, at the bit of its group. A sign that parity implies would be in the last four bits.
-        signs = np.pad(signs, [(0, 0), (0, 8 - signs.shape[1])], constant_values=-1)
         words = signs.reshape(self.steps, 4, 2, 2, 2, 2).transpose(4, 0, 2, 3, 5, 1).reshape(2, self.steps, 2, 16)
         self.signs = [self._add(plane[..., plane[0, 0] >= 0]) for plane in words]
 

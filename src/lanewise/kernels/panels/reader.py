@@ -1,8 +1,8 @@
 """Decodes packed blocks into vectors of weights and their scales."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from lanewise.compiler import CACHE_LINE, I16, U8, U16, Array, Index, Target, Value, constant, loop
+from lanewise.compiler import I16, U8, U16, Array, Index, Target, Value, constant, loop
 from lanewise.formats import Trits
 from lanewise.kernels.panels.codebooks import choose_lookup
 from lanewise.kernels.panels.floats import load_floats, widen
@@ -17,6 +17,7 @@ class Reader:
     def __init__(self, target: Target, layout: BlockLayout, matrix: Operand, first: Place) -> None:
         self.target, self.layout, self.format = target, layout, layout.format
         self._source = (MappedSource if layout.mapped else PackedSource)(target, layout, matrix)
+        self.walk = self._source.walk
         if layout.has_indices:
             self._lookup = choose_lookup(target, layout)
             self._lookup.start(self._source.start(first))
@@ -33,12 +34,6 @@ class Reader:
             self._signs = [stream.by_step(target, self.block, layout.steps) for stream in layout.signs]
         elif isinstance(self.format.weights, Trits):
             self._digits = Array.of(decode_trits(target, layout, self.format.weights, self.block))
-
-    def start_stream(self, panel: Index) -> None:
-        """Prefetches the start of a panel that no reading leads up to."""
-        start = self._source.start(Place(panel, 0))
-        for offset in range(0, self.target.prefetch_distance, CACHE_LINE):
-            (start + offset).prefetch()
 
     def steps(self) -> Iterable[Index]:
         """A loop over the block's steps."""
@@ -77,12 +72,24 @@ class Reader:
         if not layout.has_indices:
             start = layout.codes.at_step(target, self.block, layout.steps, step)
             return [layout.codes.stored(target, start, 4 * group + index)[0] for index in (0, 2)]
+        masks = self._masks_from_fours(step, group) if layout.signs[0].element is U8 else self._masks(step, group)
+        return [plane ^ mask for plane, mask in zip(self._lookup.levels(step, group), masks, strict=True)]
+
+    def _masks(self, step: Index, group: int) -> Iterator[Value]:
+        """For each vector of levels, nibbles of 7 where the sign is set, and of 8 where it is not."""
         if group == 0:
             self._step_signs = self._unpack_signs([read(step, 0) for read in self._signs])
-        levels = self._lookup.levels(step, group)
-        return [
-            plane ^ target.mirror_masks(signs, group) for plane, signs in zip(levels, self._step_signs, strict=True)
-        ]
+        return (self.target.mirror_masks(signs, group) for signs in self._step_signs)
+
+    def _masks_from_fours(self, step: Index, group: int) -> Iterator[Value]:
+        """The same, where each byte has four signs."""
+        target, signs = self.target, self._signs[0](step, group)
+        if (self.layout.signs[0].bits < 0).any():  # every eighth makes the number of minus signs even
+            words = signs.view(U16)
+            odd = target.translate((words ^ words << 8).view(U8), 0, {n: n.bit_count() % 2 * 8 for n in range(16)})
+            signs |= (odd.view(U16) & 0xFF00).view(U8)
+        masks = 0x88, 0x87, 0x78, 0x77
+        return (target.translate(signs, 0, {n: masks[n >> first & 3] for n in range(16)}) for first in (0, 2))
 
     def _unpack_signs(self, stored: list[Value]) -> list[Value]:
         """A bit for every weight of a step."""

@@ -1,18 +1,21 @@
 """Where a reader finds a block: in packed panels, or in a file's own rows, which it regroups as it goes."""
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from lanewise.compiler import CACHE_LINE, I64, Index, Pointer, Target, Value, Variable, constant, scratch
-from lanewise.kernels.panels.layout import BlockLayout, Layout
+from lanewise.compiler import CACHE_LINE, I64, Index, Pointer, Target, Value, Variable, constant, loop, scratch
+from lanewise.kernels.panels.layout import BlockLayout, FloatLayout, Layout
 from lanewise.kernels.panels.regroup import regroup
 
-TAIL_ROWS = (
-    CACHE_LINE  # where a mapped matrix's `aside` has its last, partial panel; before that, the count of the others
-)
+TAIL_ROWS = CACHE_LINE
 
 
 class Operand(NamedTuple):
-    """A matrix, as kernels are given it."""
+    """A matrix, as kernels are given it.
+
+    Packed, `body` has the vectors of its blocks, and `aside` follows at once with their float scales. Mapped, `body`
+    is the file's rows, and `aside` has the count of whole panels and, from TAIL_ROWS on, a padded copy of the last.
+    """
 
     body: Pointer
     aside: Pointer
@@ -22,6 +25,7 @@ class Operand(NamedTuple):
 class Place(NamedTuple):
     panel: Index
     block: Index
+    offset: Value | None = None  # of its vectors in a packed body, where that is known already
 
 
 class Block(NamedTuple):
@@ -37,14 +41,38 @@ def mapped_rows(target: Target, layout: Layout, matrix: Operand, place: Place) -
     return [start + lane * stride + place.block * layout.format.block_bytes for lane in range(target.lanes)]
 
 
+def packed_blocks(target: Target, layout: Layout, matrix: Operand) -> Callable[[Index], Block]:
+    """Finds a block by its number, counted through all the panels.
+
+    The even blocks lie before the odd ones, since a core reads two streams from RAM faster than one. Floats stay in
+    order: their kernel reads several panels at once.
+    """
+    size, aside_size = layout.block_size(target), layout.aside_size(target)
+    if isinstance(layout, FloatLayout):
+        return lambda number: Block(matrix.body + number * size, matrix.aside)
+    odd_ones = (matrix.body.distance_to(matrix.aside) // size + 1) // 2 * size
+    return lambda number: Block(
+        matrix.body + (number // 2 * size + number % 2 * odd_ones), matrix.aside + number * aside_size
+    )
+
+
 class PackedSource:
     def __init__(self, target: Target, layout: BlockLayout, matrix: Operand) -> None:
         self.target, self.layout, self.matrix = target, layout, matrix
+        self._numbered = packed_blocks(target, layout, matrix)
 
     def _find(self, place: Place) -> Block:
-        number, matrix = place.panel * self.matrix.blocks + place.block, self.matrix
-        sizes = self.layout.block_size(self.target), self.layout.aside_size(self.target)
-        return Block(matrix.body + number * sizes[0], matrix.aside + number * sizes[1])
+        block = self._numbered(place.panel * self.matrix.blocks + place.block)
+        return block if place.offset is None else block._replace(vectors=self.matrix.body + place.offset)
+
+    def walk(self, start: Place, stop: Value) -> Iterator[Place]:
+        """A loop over a panel's blocks. Two offsets take turns, which costs less than working each one out."""
+        firsts = (self._find(Place(start.panel, start.block + i)).vectors for i in range(2))
+        this, other = (Variable(self.matrix.body.distance_to(first)) for first in firsts)
+        for block in loop(start.block, stop):
+            offset = this.value
+            this.value, other.value = other.value, offset + self.layout.block_size(self.target)
+            yield Place(start.panel, block, offset)
 
     def start(self, place: Place) -> Pointer:
         """The vectors of the first block to be read."""
@@ -53,7 +81,7 @@ class PackedSource:
     def open(self, place: Place, following: Place, ahead: Place | None) -> tuple[Block, Pointer]:
         """The block; and for a reader that looks ahead, the following one's vectors."""
         block, target, layout = self._find(place), self.target, self.layout
-        distance = target.prefetch_distance // layout.block_size(target) * layout.aside_size(target) + CACHE_LINE
+        distance = 2 * target.prefetch_distance // layout.block_size(target) * layout.aside_size(target) + CACHE_LINE
         wanted = self._find(ahead) if ahead else Block(block.vectors + target.prefetch_distance, block.aside + distance)
         if layout.aside:
             wanted.aside.prefetch()
