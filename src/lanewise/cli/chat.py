@@ -3,9 +3,10 @@
 import sys
 from contextlib import suppress
 
-from lanewise.cli.options import Loading, Sampling, opening
-from lanewise.cli.terminal import print_stream
+from lanewise.cli.options import Loading, Sampling
+from lanewise.cli.terminal import print_stream, printable
 from lanewise.engine.generation.options import Options
+from lanewise.text.prompts import opening
 
 
 def chat(
@@ -41,6 +42,6 @@ def chat(
                 except KeyboardInterrupt:
                     pass
                 except ValueError as error:  # such as a full context; the conversation so far is kept
-                    print(f"lanewise: {error}. /clear starts again.", file=sys.stderr)
+                    print(f"lanewise: {printable(str(error))}. /clear starts again.", file=sys.stderr)
                     continue
                 messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]

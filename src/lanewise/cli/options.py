@@ -43,10 +43,6 @@ class Loading:
         return "lookup" if source == "lookup" else load(source, self.threads, quantize=self.quantize)
 
 
-def opening(system: str | None) -> list[dict[str, str]]:
-    return [] if system is None else [{"role": "system", "content": system}]
-
-
 def parse_shape(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
         raise ValueError(f"--shape must be ROWSxCOLUMNS, such as 1024x4096, not {text!r}")

@@ -2,9 +2,10 @@
 
 import sys
 
-from lanewise.cli.options import Flag, Loading, Sampling, opening
+from lanewise.cli.options import Flag, Loading, Sampling
 from lanewise.cli.terminal import decode, print_stream
 from lanewise.engine.generation.options import Options
+from lanewise.text.prompts import check_framing, frame
 
 
 def run(
@@ -28,9 +29,7 @@ def run(
         draft: "lookup", or a smaller model, to guess tokens ahead. It changes the speed, and never the text.
     """
     text = decode(sys.stdin.buffer.read(), "standard input").removesuffix("\n") if prompt is None else prompt
-    if raw and system is not None:
-        raise ValueError("--system needs the chat template, which --raw leaves out")
+    check_framing(system, raw)
     loaded = loading.load(model)
-    is_chat = system is not None or (loaded.tokenizer.has_chat_template and not raw)
-    whole = [*opening(system), {"role": "user", "content": text}] if is_chat else text
+    whole = frame(text, loaded.tokenizer, system, raw)
     print_stream(loaded.generate(whole, draft=loading.draft(draft), **vars(sampling)))

@@ -126,7 +126,8 @@ class Model:
 
     def chat(self, messages: Messages, **options: Any) -> Iterator[str]:
         """`generate`, for the next turn after messages such as `{"role": "user", "content": "Hello"}`."""
-        return self.generate(self._chat_tokens(messages), **options)
+        self.refuse_if_vast(messages)
+        return self.generate(self.tokenize_chat(messages), **options)
 
     def generate_many(
         self,
@@ -169,6 +170,16 @@ class Model:
             requests, lambda prompt, options: self._reply(prompt, Options(**options)), self._runner(batch, draft)
         )
 
+    def refuse_if_vast(self, prompt: object) -> None:
+        """Raises `ContextError` if the start alone of a text is far too long: tokenising all of a huge one is slow."""
+        enough = _CHARACTERS_TO_TRY * self.context
+        match prompt:
+            case str(text) | [*_, {"content": str(text)}]:  # a template may leave out parts of earlier messages
+                if len(text) > 2 * enough and len(self.tokenize(text[:enough])) > 2 * self.context:
+                    raise ContextError(
+                        f"a text of {len(text):,} characters does not fit in the context of {self.context:,}"
+                    )
+
     def _check_ids(self, tokens: Any) -> list[int]:
         ids = as_array(tokens)
         if ids.size and ids.dtype.kind not in "iu":
@@ -180,24 +191,12 @@ class Model:
             raise ValueError(f"token {outside[0]} is outside the vocabulary of {self.vocabulary:,}")
         return list(ids.tolist())
 
-    def _refuse_if_vast(self, text: str) -> None:
-        """From its start alone, since tokenising all of a huge text is slow."""
-        enough = _CHARACTERS_TO_TRY * self.context
-        if len(text) > 2 * enough and len(self.tokenize(text[:enough])) > 2 * self.context:
-            raise ContextError(f"a text of {len(text):,} characters does not fit in the context of {self.context:,}")
-
-    def _chat_tokens(self, messages: Messages) -> list[int]:
-        match messages:
-            case [*_, {"content": str(text)}]:  # a template may leave out parts of the earlier ones
-                self._refuse_if_vast(text)
-        return self.tokenize_chat(messages)
-
     def _tokens(self, prompt: Any) -> list[int]:
+        self.refuse_if_vast(prompt)
         if isinstance(prompt, str):
-            self._refuse_if_vast(prompt)
             prompt = self.tokenize(prompt)
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            prompt = self._chat_tokens(prompt)
+            prompt = self.tokenize_chat(prompt)
         if len(ids := self._check_ids(prompt)) > self.context:
             raise ContextError(f"{len(ids):,} tokens do not fit in the context of {self.context:,}")
         return ids

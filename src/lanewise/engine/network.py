@@ -82,10 +82,10 @@ class Network:
                 (wanted if position >= stop - outputs else silent).extend((token, position, states))
         table = np.array(silent + wanted, np.int64)
         shape = len(table) // 3, len(wanted) // 3, 1 << max(6, (longest - 1).bit_length()), depth
-        if (plan := self._plans.get(shape)) is None:
-            if len(self._plans) >= _PLANS_KEPT:
-                self._plans.clear()
-            plan = self._plans[shape] = self._record(*shape)
+        plan = self._plans.pop(shape, None) or self._record(*shape)
+        self._plans[shape] = plan  # the most recently used are last
+        for stale in [*self._plans][:-_PLANS_KEPT]:
+            self._plans.pop(stale, None)
         if out is None:
             out = np.empty((shape[1], self.vocabulary if depth is None else self.size), np.float32)
         plan.run(self.threads, address(table), address(out))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.compiler import Target
-from lanewise.engine.layers.rope import logarithm
+from lanewise.engine.decimals import logarithm
 from lanewise.kernels.rows import exponentiate
 from lanewise.runtime import Input, Plan, Step, address
 

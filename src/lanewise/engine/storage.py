@@ -13,7 +13,7 @@ from lanewise.files.mapping import release
 from lanewise.files.stored import Stored
 from lanewise.formats import FORMATS, BlockFormat, Codebook, Format
 from lanewise.kernels.panels.codebooks import fits_in_registers
-from lanewise.kernels.panels.layout import LAYOUTS, Layout, find_layout
+from lanewise.kernels.panels.layout import Layout, check_layout, find_layout
 from lanewise.ops.mapped import MappedPanels
 from lanewise.ops.panels import Panels
 from lanewise.ops.quantize import format_to_fit, quantize_in_pieces
@@ -49,8 +49,8 @@ class Storage:
     """Gives each matrix its panels at once, and fills them all later: so a model is checked before the slow part."""
 
     def __init__(self, target: Target, threads: int, layout: str | None) -> None:
-        if layout is not None and layout not in LAYOUTS:
-            raise ValueError(f"unknown layout {layout!r}: the layouts are {', '.join(LAYOUTS)}")
+        if layout is not None:
+            check_layout(layout)
         self.target, self.threads, self._layout = target, threads, layout
         self.quantize: Format | None = None  # for the matrices that are stored as floats, but for routers
         self._planned: list[_Planned] = []

@@ -10,8 +10,8 @@ from lanewise.engine.storage import PLAIN_FLOATS, Storage, as_floats
 from lanewise.files.errors import ModelFileError
 from lanewise.files.stored import Stored
 from lanewise.formats import FORMATS
-from lanewise.ops.mixture import Stack
 from lanewise.ops.panels import Panels
+from lanewise.ops.stack import Stack
 
 
 class Held(NamedTuple):

@@ -16,7 +16,7 @@ from lanewise.kernels.expand import contract, expand
 from lanewise.kernels.experts import mix, multiply_tiles, prepare_tiles, route
 from lanewise.kernels.gated import gated_product
 from lanewise.kernels.multiply import floats, multiply, sums
-from lanewise.kernels.pack import pack
+from lanewise.kernels.pack import pack, pad_last_panel
 from lanewise.kernels.panels.columns import span_length
 from lanewise.kernels.panels.layout import LAYOUTS, BlockLayout, find_layout
 from lanewise.kernels.peak import peak_weights
@@ -51,7 +51,9 @@ def kernels(target: Target, format: Format, layout_name: str) -> Iterator[tuple[
         yield quantize, (format,)
     if layout.expanded:
         yield from ((expand, (format,)), (contract, (format,)))
-    elif not layout.mapped:
+    elif layout.mapped:
+        yield pad_last_panel, (layout,)
+    else:
         yield from ((pack, (layout, backwards)) for backwards in (False, True))
     if isinstance(format, BlockFormat):
         yield round_to_int8, (format.activation_block,)

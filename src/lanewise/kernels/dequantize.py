@@ -21,10 +21,8 @@ def dequantize(
     rows: Value,
 ) -> None:
     """An item is a panel. Row `first_row + i` goes to `out[i]`, for i up to `rows`."""
-    source, length = (
-        Columns(target, layout, Operand(body, aside, blocks), (begin, end), together=1),
-        span_length(layout.format),
-    )
+    source = Columns(target, layout, Operand(body, aside, blocks), (begin, end), together=1)
+    length = span_length(layout.format)
     staged = Array(target.vector(F32), length)
     for panel in source.firsts():
         first = panel * target.lanes - first_row

@@ -6,6 +6,7 @@ from lanewise.compiler import F32, I32, Target, Value, constant, maximum, minimu
 
 ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer, ties to even, in a float32's low bits
 _LOG_2_HIGH = 355 / 512  # so short that its product with any exponent is exact
+HALF_INFINITY, HALF_NAN = 0x7C00, 0x7E00  # as the bits of a float16
 NEGLIGIBLE = -72.0  # weights below this power of two are dropped, which keeps slow subnormal numbers out of sums
 
 

@@ -5,7 +5,6 @@ tiles, each of which has the same number: that is what lets threads share a few 
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import NamedTuple
 
 from lanewise.compiler import (
@@ -116,17 +115,15 @@ def prepare_tiles(
         )
 
 
-def describe_stack(
-    blocks: int, slot_size: int, kernels: Sequence[int], experts: Sequence[tuple[int, int, float]]
-) -> list[int | float]:
-    """A stack as words. `kernels` has `multiply` for each count, and `experts` each body, aside and scale."""
+def describe_stack(blocks: int, slot_size: int, matrices: int, kernels: Sequence[int]) -> list[int]:
+    """As words. `matrices` points at each expert's body, aside and scale; `kernels` has `multiply` for each count."""
     assert len(kernels) == MAX_TOKENS + 1
-    return [blocks, slot_size, *kernels, *chain.from_iterable(experts)]
+    return [blocks, slot_size, matrices, *kernels]
 
 
 def _product(stack: Pointer, records: Pointer, tile: Tile) -> Product:
-    blocks, slot_size, kernels = _words(stack)[0], _words(stack)[1], stack + 16
-    expert = kernels + 8 * (MAX_TOKENS + 1) + 24 * tile.expert
+    blocks, slot_size, kernels = _words(stack)[0], _words(stack)[1], stack + 24
+    expert = (stack + 16).load_pointer() + 24 * tile.expert
     kernel, body, aside = (word.load_pointer() for word in (kernels + 8 * tile.slots, expert, expert + 8))
     return Product(kernel, body, aside, blocks, (expert + 16).load(F32), records + tile.first * slot_size)
 

@@ -1,9 +1,9 @@
-"""From a file's rows to compact panels, and back."""
+"""From a file's rows to what kernels read, and back."""
 
-from lanewise.compiler import U8, Kernel, Pointer, Target, Value, loop, minimum
+from lanewise.compiler import U8, Kernel, Pointer, Target, Value, loop, minimum, when
 from lanewise.kernels.panels.layout import FloatLayout, Layout
 from lanewise.kernels.panels.regroup import regroup, ungroup
-from lanewise.kernels.panels.sources import Operand, packed_blocks
+from lanewise.kernels.panels.sources import TAIL_ROWS, Operand, packed_blocks
 
 
 @Kernel
@@ -37,3 +37,17 @@ def pack(
                 ungroup(target, layout, lambda lane: in_rows[0] + lane * raw_stride, present, block, its_aside)
             else:
                 regroup(target, layout, in_rows, block, its_aside)
+
+
+@Kernel
+def pad_last_panel(
+    target: Target, layout: Layout, *, end: Value, body: Pointer, aside: Pointer, blocks: Value, rows: Value
+) -> None:
+    """Fills a mapped matrix's `aside`, for reading its panels up to `end`."""
+    size, whole = layout.format.block_bytes, rows // target.lanes
+    aside.store(whole)
+    with when(end > whole):
+        for lane in loop(target.lanes):
+            row = body + minimum(whole * target.lanes + lane, rows - 1) * blocks * size
+            for block in loop(blocks):
+                (aside + TAIL_ROWS + (lane * blocks + block) * size).store((row + block * size).load(U8[size]))

@@ -31,12 +31,11 @@ from lanewise.compiler import (
     when,
 )
 from lanewise.formats import BlockFormat, Codes
-from lanewise.kernels.activations.records import largest
-from lanewise.kernels.elementary import ROUNDER, to_half
+from lanewise.kernels.across import largest
+from lanewise.kernels.elementary import HALF_INFINITY, ROUNDER, to_half
 from lanewise.kernels.panels.regroup import write_rows
 from lanewise.kernels.panels.transpose import four_columns
 
-_HALF_INFINITY = 0x7C00
 _STRETCHES = np.linspace(14.2, 16.2, 9, dtype=np.float32)  # how many steps to try to span a sub-block's range with
 
 
@@ -153,11 +152,8 @@ def _q4_k(target: Target, x: Array, codes: Array) -> list[Value]:
     return [d_bits, dmin_bits, *(integers[which][i] for which, i in product(range(2), range(8)))]
 
 
-QUANTIZERS = {
-    "Q8_0": _q8_0,
-    "Q4_0": _q4_0,
-    "Q4_K": _q4_k,
-}  # each fills in the codes, and returns the block's other numbers
+# Each fills in the codes, and returns the block's other numbers.
+QUANTIZERS = {"Q8_0": _q8_0, "Q4_0": _q4_0, "Q4_K": _q4_k}
 
 
 @Kernel
@@ -188,7 +184,7 @@ def quantize(
         others = QUANTIZERS[format.name](target, x, codes)
 
         halves = [bits & 0x7FFF for bits in others[: len(format.floats)]]
-        too_large = largest(maximum(halves[0], halves[-1])) >= _HALF_INFINITY
+        too_large = largest(maximum(halves[0], halves[-1])) >= HALF_INFINITY
         with when(too_large | (largest(peak.value) >= int(np.float32(2**32).view(np.int32)))):
             failed.store(constant(I64, 1))
         write_rows(

@@ -19,18 +19,10 @@ from lanewise.compiler import (
     pieces,
     square_root,
 )
-from lanewise.kernels.activations.records import largest
+from lanewise.kernels.across import WIDTH, add_lanes, largest
 from lanewise.kernels.dequantize import dequantize
 from lanewise.kernels.elementary import softmax_weight, tanh
 from lanewise.kernels.tokens import Token
-
-WIDTH = 16  # floats are added up as this many running sums on every target, so that the bits are the same
-
-
-def add_lanes(vector: Value) -> Value:
-    while (half := vector.type.length // 2) > 0:
-        vector = vector.shuffle(range(half)) + vector.shuffle(range(half, 2 * half))
-    return vector
 
 
 def _padded(vector: Value, filler: float) -> Value:

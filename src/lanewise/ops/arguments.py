@@ -9,8 +9,10 @@ from lanewise.compiler.targets import PORTABLE
 from lanewise.kernels.narrow import narrow
 from lanewise.ops.matrix import Matrix
 from lanewise.ops.panels import Panels
+from lanewise.ops.stack import Stack
 from lanewise.runtime import Input, Plan, Step, address, as_array
 
+Shape = tuple[int, ...]
 FLOAT32 = np.dtype(np.float32)
 
 
@@ -22,17 +24,17 @@ def check_matrix(matrix: Matrix, name: str) -> Panels:
     return matrix._stack[0]
 
 
-def check_stack(matrix: Matrix, name: str) -> list[Panels]:
+def check_stack(matrix: Matrix, name: str) -> Stack:
     if not isinstance(matrix, Matrix):
         raise TypeError(f"{name} must be a lanewise.Matrix, not {type(matrix).__name__}")
     if not matrix._stacked:
         raise ValueError(f"{name} must be a stack of experts, [experts, rows, cols], but it has shape {matrix.shape}")
-    return matrix._stack
+    return matrix._unscaled
 
 
-def check_columns(x: NDArray[np.float32], cols: int) -> None:
-    if x.shape[-1:] != (cols,):
-        raise ValueError(f"x has shape {x.shape}, but its last axis must match the matrix's {cols} columns")
+def check_columns(x_shape: Shape, cols: int) -> None:
+    if x_shape[-1:] != (cols,):
+        raise ValueError(f"x has shape {tuple(x_shape)}, but its last axis must match the matrix's {cols} columns")
 
 
 def check_input(x: ArrayLike, name: str = "x") -> NDArray[np.float32]:
@@ -63,7 +65,7 @@ def check_rows(rows: slice, total: int) -> range:
     return wanted
 
 
-def check_out(out: NDArray[np.float32], shape: tuple[int, ...]) -> bool:
+def check_out(out: NDArray[np.float32], shape: Shape) -> bool:
     """Returns whether a kernel can write straight into it."""
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")

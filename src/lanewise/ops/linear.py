@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lanewise.ops.arguments import FLOAT32, check_columns, check_input, check_matrix, check_out, check_rows
+from lanewise.ops.arguments import FLOAT32, Shape, check_columns, check_input, check_matrix, check_out, check_rows
 from lanewise.ops.matrix import Matrix
 from lanewise.ops.panels import Panels
 from lanewise.ops.precisions import check_precision, choose_precision, fixed_planes
@@ -43,12 +43,34 @@ def swiglu(
     precision: str | None = None,
 ) -> NDArray[np.float32]:
     """`silu(x @ gate.T) * (x @ up.T)` in one pass, with the options of `linear`. The two formats may differ."""
-    first, second = check_matrix(gate, "gate"), check_matrix(up, "up")
-    if first.rows != second.rows or first.cols != second.cols:
-        raise ValueError(f"gate has shape {gate.shape} and up has shape {up.shape}, but they must be equal")
-    if first.target is not second.target:
-        raise ValueError(f"gate is packed for the target {gate.target} and up for {up.target}, but they must be equal")
-    return _project(x, first, second, rows, out, threads, precision)
+    return _project(x, check_matrix(gate, "gate"), check_matrix(up, "up"), rows, out, threads, precision)
+
+
+def find_projection(
+    x_shape: Shape,
+    w: Panels,
+    up: Panels | None,
+    rows: range,
+    precision: str | None,
+    planes: int = 0,
+    scales: tuple[float, float] = (1.0, 1.0),
+) -> Projection:
+    """Checked and recorded on the first call with these arguments. With `up`, `w` is a gate."""
+    key = x_shape, rows, up and up.serial, precision, planes, scales
+    if (projection := w.plans.get(key)) is None:
+        check_columns(x_shape, w.cols)
+        if up and (w.rows, w.cols) != (up.rows, up.cols):
+            raise ValueError(
+                f"gate has shape {w.rows, w.cols} and up has shape {up.rows, up.cols}, but they must be equal"
+            )
+        if up and w.target is not up.target:
+            raise ValueError(
+                f"gate is packed for the target {w.target.name} and up for {up.target.name}, but they must be equal"
+            )
+        pairs = zip((w, up), scales, strict=True)
+        factors = [Factor(each, choose_precision(each, precision, planes), scale) for each, scale in pairs if each]
+        projection = w.remember(key, Projection(factors, x_shape, rows))
+    return projection
 
 
 def _project(
@@ -62,19 +84,14 @@ def _project(
 ) -> NDArray[np.float32]:
     x, threads = check_input(x), thread_count(threads)
     wanted = w.all_rows if rows is None else check_rows(rows, w.rows)
-    matrices, planes = [w] if up is None else [w, up], 0
+    planes = 0
     if precision is not None:
-        for matrix in matrices:
+        for matrix in (matrices := [w] if up is None else [w, up]):
             check_precision(matrix.layout.format, precision)
         if precision == "fixed":
-            check_columns(x, w.cols)
+            check_columns(x.shape, w.cols)
             planes = fixed_planes(x, matrices, threads)
-    key = x.shape, wanted, up and up.serial, precision, planes
-    if (projection := w.plans.get(key)) is None:
-        check_columns(x, w.cols)
-        factors = [Factor(matrix, choose_precision(matrix, precision, planes)) for matrix in matrices]
-        projection = w.remember(key, Projection(factors, x.shape, wanted))
-
+    projection = find_projection(x.shape, w, up, wanted, precision, planes)
     if (
         out is not None
         and check_out(out, projection.shape)

@@ -4,33 +4,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.compiler import Target
+from lanewise.kernels.pack import pad_last_panel
 from lanewise.kernels.panels.layout import Layout
 from lanewise.kernels.panels.sources import TAIL_ROWS
 from lanewise.ops.panels import Panels
-from lanewise.runtime import address
+from lanewise.runtime import Plan, Step, address
 
 
 class MappedPanels(Panels):
-    """Kernels get the caller's rows as `body`. They read whole panels: `aside` has a padded copy of a partial one."""
+    """`memory` has only what lies aside: kernels read whole panels, so they need a padded copy of a partial one."""
+
+    _raw = np.empty((0, 0), np.uint8)
 
     @staticmethod
     def size(target: Target, layout: Layout, rows: int, blocks: int) -> int:
         return TAIL_ROWS + (rows % target.lanes > 0) * target.lanes * blocks * layout.format.block_bytes
 
-    @property
-    def body(self) -> int:
-        return address(self._raw)
-
-    @property
-    def aside(self) -> int:
-        return address(self.memory)
+    def place(self, memory: NDArray[np.uint8]) -> None:
+        super().place(memory)
+        self.body, self.aside = address(self._raw), address(memory)
 
     def fill(self, raw: NDArray[np.uint8], threads: int) -> None:
-        self._raw, whole = raw.view(), self.rows // self.lanes
-        last = self._raw[whole * self.lanes :].ravel()
-        self.memory[:] = 0
-        self.memory[:8].view(np.int64)[0] = whole
-        self.memory[TAIL_ROWS:][: last.size] = last
+        self._raw = raw.view()
+        self.place(self.memory)
+        arguments = self.body, self.aside, self.blocks, self.rows
+        Plan([Step(pad_last_panel.address(self.target, self.layout), 0, self.count, 0, arguments)]).run(1)
 
     def empty_into(self, raw: NDArray[np.uint8], threads: int) -> None:
         raw[...] = self._raw

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from lanewise.formats import Format, find_format
 from lanewise.kernels.panels.layout import find_layout
 from lanewise.ops.mapped import MappedPanels
 from lanewise.ops.panels import Panels
+from lanewise.ops.stack import Stack
 from lanewise.runtime import Plan, aligned_bytes, as_array, thread_count
 
 
@@ -51,6 +53,10 @@ class Matrix:
 
     def _adopt(self, stack: list[Panels], layout: str, stacked: bool) -> None:
         self._stack, self._layout, self._stacked = stack, layout, stacked
+
+    @cached_property
+    def _unscaled(self) -> Stack:
+        return Stack(self._stack, [1.0] * len(self._stack))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,23 +1,18 @@
 """Records a mixture of experts."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+import numpy as np
 
 from lanewise.kernels import experts
 from lanewise.kernels.gated import gated_product
 from lanewise.kernels.multiply import MAX_TOKENS
 from lanewise.ops.panels import Panels
 from lanewise.ops.precisions import Precision, choose_precision
+from lanewise.ops.stack import Stack
 from lanewise.runtime import Argument, Input, Recording, Step
 
 _MOST_SLOTS = 8192  # at a time, which bounds the workspace
-
-
-class Stack(NamedTuple):
-    """Matrices of one shape and format, each with a factor for its results."""
-
-    matrices: Sequence[Panels]
-    scales: Sequence[float]
 
 
 def record_mixture(
@@ -29,7 +24,7 @@ def record_mixture(
         with recording.temporary():
             batch = _Batch(recording, stacks[0], min(most, tokens - first), k, ids.plus(8 * k * first))
             hidden = batch.multiply(stacks[:2], x.plus(4 * gate.cols * first), batch.order)
-            results = batch.multiply(stacks[2:], hidden, recording.table(range(batch.slots)))
+            results = batch.multiply(stacks[2:], hidden, recording.constant(np.arange(batch.slots, dtype=np.int64)))
             rows = down.rows
             mixing = results, batch.places, weights.plus(4 * k * first), k, rows, out.plus(4 * rows * first)
             recording.add(Step(experts.mix.address(down.target), 0, batch.tokens, 8 * k * rows, mixing))
@@ -50,11 +45,9 @@ class _Batch:
     def multiply(self, stacks: Sequence[Stack], x: Input, order: Argument) -> Input:
         """By one stack, or by gates and ups. `order` has each sorted slot's row of `x`."""
         w, gated = stacks[0].matrices[0], len(stacks) == 2
-        out, records, operands = (
-            self.recording.room(4 * self.slots * w.rows),
-            dict[Precision, Input](),
-            list[Argument](),
-        )
+        out = self.recording.room(4 * self.slots * w.rows)
+        records = dict[Precision, Input]()
+        operands = list[Argument]()
         for stack in stacks:
             if (precision := choose_precision(stack.matrices[0])) not in records:
                 records[precision] = self._prepare(w, precision, x, order)
@@ -81,5 +74,5 @@ class _Batch:
             if not precision.unrolled(w, count):
                 break
             kernels[count] = precision.multiplier(w, count)
-        matrices = [(each.body, each.aside, scale) for each, scale in zip(*stack, strict=True)]
-        return self.recording.table(experts.describe_stack(w.blocks, precision.size(w.cols, 1), kernels, matrices))
+        matrices = self.recording.constant(stack.table)
+        return self.recording.table(experts.describe_stack(w.blocks, precision.size(w.cols, 1), matrices, kernels))

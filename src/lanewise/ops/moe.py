@@ -1,12 +1,15 @@
 """`moe`: a layer of gated experts."""
 
+from math import prod
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lanewise.ops.arguments import FLOAT32, check_columns, check_input, check_stack
+from lanewise.ops.arguments import FLOAT32, Shape, check_columns, check_input, check_stack
 from lanewise.ops.matrix import Matrix
-from lanewise.ops.mixture import Stack, record_mixture
-from lanewise.runtime import Input, Recording, address, as_array, thread_count
+from lanewise.ops.mixture import record_mixture
+from lanewise.ops.stack import Stack
+from lanewise.runtime import Input, Plan, Recording, address, as_array, thread_count
 
 
 def moe(
@@ -33,29 +36,37 @@ def moe(
     """
     stacks = check_stack(gate, "gate"), check_stack(up, "up"), check_stack(down, "down")
     x, weights, threads = check_input(x), check_input(weights, "weights"), thread_count(threads)
-    ids, first = check_experts(experts, len(stacks[0])), stacks[0][0]
-    if ids.shape != weights.shape or ids.shape[:-1] != x.shape[:-1] or ids.ndim == 0:
-        raise ValueError(
-            f"experts has shape {ids.shape} and weights {weights.shape}, but for x of shape {x.shape} "
-            f"both must be ({', '.join(map(str, (*x.shape[:-1], 'k')))})"
-        )
-    check_columns(x, first.cols)
-
-    key = "moe", ids.shape, stacks[1][0].serial, stacks[2][0].serial
-    if (plan := first.plans.get(key)) is None:
-        if gate.shape != up.shape or down.shape[::2] != gate.shape[:2]:
-            raise ValueError(
-                f"gate {gate.shape} and up {up.shape} must both be (experts, hidden, cols), "
-                f"and down {down.shape} must be (experts, rows, hidden)"
-            )
-        if not gate.target == up.target == down.target:
-            raise ValueError(f"gate, up and down are packed for {gate.target}, {up.target} and {down.target}")
-        recording, unscaled = Recording(), [Stack(stack, [1.0] * len(stack)) for stack in stacks]
-        record_mixture(recording, unscaled, x.size // first.cols, ids.shape[-1], *map(Input, range(4)))
-        plan = first.remember(key, recording.plan(inputs=4))
-    out = (np.empty if ids.size else np.zeros)((*x.shape[:-1], stacks[2][0].rows), FLOAT32)
+    ids = check_experts(experts, gate.shape[0])
+    plan = find_mixture(x.shape, ids.shape, weights.shape, *stacks)
+    out = (np.empty if ids.size else np.zeros)((*x.shape[:-1], down.shape[1]), FLOAT32)
     plan.run(threads, address(x), address(ids), address(weights), address(out))
     return out
+
+
+def find_mixture(x: Shape, ids: Shape, weights: Shape, gate: Stack, up: Stack, down: Stack) -> Plan:
+    """Checked and recorded on the first call with these shapes. Its inputs are those three arrays, and the output."""
+    first, key = gate.matrices[0], (x, ids, weights, gate.key, up.key, down.key)
+    if (plan := first.plans.get(key)) is None:
+        if ids != weights or ids[:-1] != x[:-1] or not ids:
+            raise ValueError(
+                f"experts has shape {ids} and weights {tuple(weights)}, but for x of shape {tuple(x)} "
+                f"both must be ({', '.join(map(str, (*x[:-1], 'k')))})"
+            )
+        check_columns(x, first.cols)
+        check_fit(gate, up, down)
+        record_mixture(recording := Recording(), (gate, up, down), prod(x[:-1]), ids[-1], *map(Input, range(4)))
+        plan = first.remember(key, recording.plan(inputs=4))
+    return plan
+
+
+def check_fit(gate: Stack, up: Stack, down: Stack) -> None:
+    if gate.shape != up.shape or down.shape[::2] != gate.shape[:2]:
+        raise ValueError(
+            f"gate {gate.shape} and up {up.shape} must both be (experts, hidden, cols), "
+            f"and down {down.shape} must be (experts, rows, hidden)"
+        )
+    if len(set(targets := [stack.matrices[0].target.name for stack in (gate, up, down)])) > 1:
+        raise ValueError("gate, up and down are packed for {}, {} and {}".format(*targets))
 
 
 def check_experts(experts: ArrayLike, count: int) -> NDArray[np.int64]:

@@ -34,17 +34,9 @@ class Panels:
         self.place(memory)
 
     def place(self, memory: NDArray[np.uint8]) -> None:
-        self.memory = memory
+        self.memory, self.body, self.aside = memory, address(memory), address(memory) + self.count * self.panel_size
         self.plans: dict[Hashable, Any] = {}  # recorded for the shapes that it has been called with
         self.serial = next(_serials)  # names it in another matrix's plans, without keeping it alive
-
-    @property
-    def body(self) -> int:
-        return address(self.memory)
-
-    @property
-    def aside(self) -> int:
-        return self.body + self.count * self.panel_size
 
     @staticmethod
     def size(target: Target, layout: Layout, rows: int, blocks: int) -> int:
@@ -64,10 +56,8 @@ class Panels:
     def peak(self, threads: int) -> float:
         """The largest magnitude of a weight; infinity if one is not finite."""
         if self._peak is None:
-            peaks, kernel = (
-                np.empty(self.count * self.lanes, np.float32),
-                peak_weights.address(self.target, self.layout),
-            )
+            peaks = np.empty(self.count * self.lanes, np.float32)
+            kernel = peak_weights.address(self.target, self.layout)
             arguments = self.body, self.aside, self.blocks, address(peaks)
             Plan([Step(kernel, 0, self.count, _REGROUP_WORK * self.panel_size, arguments)]).run(threads)
             self._peak = float(np.nan_to_num(peaks, nan=np.inf, posinf=np.inf).max(initial=0))
@@ -92,10 +82,8 @@ class Panels:
 
     def dequantize_step(self, first_row: int, out: NDArray[np.float32]) -> Step:
         """Fills the contiguous `out` with rows from `first_row` on."""
-        kernel, panels = (
-            dequantize.address(self.target, self.layout),
-            self.covering(range(first_row, first_row + len(out))),
-        )
+        kernel = dequantize.address(self.target, self.layout)
+        panels = self.covering(range(first_row, first_row + len(out)))
         arguments = self.body, self.aside, self.blocks, address(out), first_row, len(out)
         return Step(kernel, *panels, _REGROUP_WORK * self.panel_size, arguments)
 

@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lanewise.compiler.targets import PORTABLE
 from lanewise.runtime.arrays import address, aligned_bytes
@@ -57,9 +58,14 @@ class Step(NamedTuple):
     together: int = 1
 
 
-def as_word(number: float) -> int:
+def _as_word(number: float) -> int:
     """An integer as it is, and a float as the bits of a float32, which may be infinite."""
     return int.from_bytes(ctypes.c_float(number), "little") if isinstance(number, float) else index(number)
+
+
+def as_words(numbers: Iterable[float]) -> NDArray[np.int64]:
+    """As a kernel's arguments would be."""
+    return np.array([number if type(number) is int else _as_word(number) for number in numbers], np.int64)
 
 
 @cache
@@ -70,7 +76,7 @@ def _runner() -> Callable[[bytes], None]:
 def _in_pieces(step: Step) -> Iterator[Step]:
     items = (_WORK_BETWEEN_RETURNS // (step.work * step.together + 1) + 1) * step.together
     for begin in range(step.begin, step.end, items):
-        yield step._replace(begin=begin, end=min(begin + items, step.end))
+        yield Step(step.kernel, begin, min(begin + items, step.end), *step[3:])
 
 
 class Plan:
@@ -82,7 +88,7 @@ class Plan:
     def __init__(
         self, steps: Iterable[Step], inputs: int = 0, workspace: int = 0, tables: object = None, from_ram: bool = False
     ) -> None:
-        words: list[int] = []
+        words: list[float] = []
         self._tables = tables
         self.kernels: set[int] = set()
         self.is_shared = False  # whether any step is worth a second thread
@@ -97,10 +103,8 @@ class Plan:
             self.is_shared |= -((step.begin - step.end) // step.together) >= 2 * grain
             words += step.kernel, step.begin, step.end, step.together, grain, len(step.arguments)
             for argument in step.arguments:  # as an index into the `rest` of `run_plan`, and an offset
-                words += (
-                    (argument.number + 2, argument.offset) if isinstance(argument, Input) else (0, as_word(argument))
-                )
-        self._words = np.array(words, np.int64)
+                words += (argument.number + 2, argument.offset) if isinstance(argument, Input) else (0, argument)
+        self._words = as_words(words)
         start = address(self._words)
         self._parts = [(start + 8 * a, 8 * (b - a)) for a, b in pairwise([*stops, len(words)])]
         self._pack = Struct(f"5q 8x q {inputs}q").pack  # the arguments of `run_plan`, then its `rest`

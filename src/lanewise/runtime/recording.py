@@ -4,12 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.compiler import CACHE_LINE
 from lanewise.runtime.arrays import address
-from lanewise.runtime.plan import WORKSPACE, Input, Plan, Step, as_word
+from lanewise.runtime.plan import WORKSPACE, Input, Plan, Step, as_words
 
 
 class Recording:
@@ -37,7 +36,7 @@ class Recording:
 
     def table(self, words: Iterable[int | float]) -> int:
         """Constant words, as a step's arguments would be."""
-        return self.constant(np.array([*map(as_word, words)], np.int64))
+        return self.constant(as_words(words))
 
     def constant(self, array: NDArray[Any]) -> int:
         """The address of an array, which then lives as long as the plan."""

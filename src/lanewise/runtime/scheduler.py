@@ -31,18 +31,9 @@ from lanewise.compiler.system import fence, ieee_float_mode, pause
 KERNEL, BEGIN, END, TOGETHER, GRAIN, ARGUMENTS = range(0, 48, 8)
 RECORDED_COUNT, RECORDED_PAIRS = ARGUMENTS, ARGUMENTS + 8  # in place of the arguments, in a step as a plan has it
 UNFINISHED, BUSY, ACQUIRE, RELEASE, SEATS = 0, 128, 256, 264, 384
-POOL_ADDRESS, INDEX, LOCK, ASLEEP, TICKET, STEP, RANGE_END, LEAST_BAND, SEAT_SIZE = (
-    0,
-    8,
-    16,
-    24,
-    128,
-    136,
-    144,
-    152,
-    256,
-)
-
+POOL_ADDRESS, INDEX, LOCK, ASLEEP = range(0, 32, 8)
+TICKET, STEP, RANGE_END, LEAST_BAND = range(128, 160, 8)  # which change often, so have cache lines of their own
+SEAT_SIZE = 256
 MAX_ARGUMENTS = 28
 _THREADS_SHIFT = 48
 _ITEMS = (1 << _THREADS_SHIFT) - 1

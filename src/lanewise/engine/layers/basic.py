@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from lanewise.engine.layers.base import Mixer, Pass, Rows
 from lanewise.kernels import rows as kernels
 from lanewise.kernels.dequantize import dequantize
-from lanewise.ops.mixture import Stack
 from lanewise.ops.precisions import choose_precision
 from lanewise.ops.projection import Factor, record_projection, record_side_by_side
+from lanewise.ops.stack import Stack
 from lanewise.runtime import Input, address
 
 
 def factor(matrix: Stack, scale: float = 1.0) -> Factor:
-    (w,), (own_scale,) = matrix
+    (w,), (own_scale,) = matrix.matrices, matrix.scales
     return Factor(w, choose_precision(w), own_scale * scale)
 
 

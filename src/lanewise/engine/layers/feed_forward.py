@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from lanewise.engine.layers.base import Mixer, Pass, Rows
 from lanewise.engine.layers.basic import Linear, factor
 from lanewise.kernels.router import choose_experts
-from lanewise.ops.mixture import Stack, record_mixture
+from lanewise.ops.mixture import record_mixture
 from lanewise.ops.projection import record_projection
+from lanewise.ops.stack import Stack
 from lanewise.runtime import Step
 
 

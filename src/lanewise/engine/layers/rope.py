@@ -1,22 +1,16 @@
-"""Rotary frequencies and their scalings, in decimal arithmetic: the C library's `pow` and `log` vary by platform."""
+"""Rotary frequencies and their scalings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Context, Decimal
 from functools import lru_cache
 from math import ceil, floor, tau
 
 import numpy as np
 
+from lanewise.engine.decimals import exponential, logarithm
 from lanewise.engine.layers.base import Pass
 from lanewise.kernels.attention.rotary import rotations
 from lanewise.runtime import Step
-
-_DECIMAL = Context(prec=20, traps=[])
-
-
-def logarithm(x: float) -> float:
-    return float(_DECIMAL.ln(Decimal.from_float(x)))
 
 
 @dataclass(frozen=True)
@@ -27,8 +21,7 @@ class Rope:
     @staticmethod
     @lru_cache(maxsize=16)
     def plain(size: int, base: float) -> "Rope":
-        exponents = (Decimal.from_float(-logarithm(base) * i / size) for i in range(0, size, 2))
-        return Rope(tuple(float(_DECIMAL.exp(exponent)) / tau for exponent in exponents))
+        return Rope(tuple(exponential(-logarithm(base) * i / size) / tau for i in range(0, size, 2)))
 
     def slowed(self, divisors: Sequence[float]) -> "Rope":
         return Rope(tuple(each / by for each, by in zip(self.frequencies, divisors, strict=True)), self.magnitude)

@@ -34,10 +34,8 @@ class Llama:
 
     def __init__(self, settings: Settings, weights: Weights, is_gguf: bool) -> None:
         self.settings, self.weights, self.is_gguf = settings, weights, is_gguf
-        self.size, self.epsilon = (
-            settings.count("embedding_length"),
-            settings.number("attention.layer_norm_rms_epsilon"),
-        )
+        self.size = settings.count("embedding_length")
+        self.epsilon = settings.number("attention.layer_norm_rms_epsilon")
         self.block_count = settings.count("block_count", most=MAX_BLOCKS)
         settings.ignore("vocab_size", "pooling_type", "rope.scaling.finetuned", "feed_forward_length")
         settings.choice("attention.causal", True)

@@ -1,6 +1,7 @@
 """The settings that stretch rotary positions over a longer context."""
 
-from lanewise.engine.layers.rope import Rope, logarithm
+from lanewise.engine.decimals import logarithm
+from lanewise.engine.layers.rope import Rope
 from lanewise.engine.settings import Settings
 from lanewise.engine.weights import Weights
 from lanewise.files.errors import ModelFileError
@@ -22,10 +23,8 @@ def scaled_rope(settings: Settings, weights: Weights, size: int, base: float) ->
         rope = rope.llama3(factor, context, low, high)
     elif kind == "yarn":
         settings.choice("rope.scaling.yarn_ext_factor", 1, -1)
-        slow, fast = (
-            settings.number("rope.scaling.yarn_beta_slow", 1),
-            settings.number("rope.scaling.yarn_beta_fast", 32),
-        )
+        slow = settings.number("rope.scaling.yarn_beta_slow", 1)
+        fast = settings.number("rope.scaling.yarn_beta_fast", 32)
         rope = rope.yarn(factor, context, base, slow, fast, settings.choice("rope.scaling.yarn_truncate", True, False))
         magnitude *= settings.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * logarithm(max(factor, 1)))
     return Rope(rope.frequencies, magnitude)

@@ -94,11 +94,9 @@ class Trial:
 
     def run(self, case: Case, report: Report) -> float:
         """Returns the relative error."""
-        (gate, up), key, x = (
-            self.matrices[case.target, case.layout],
-            (case.precision, case.operation),
-            self.x[case.tokens],
-        )
+        (gate, up) = self.matrices[case.target, case.layout]
+        key = (case.precision, case.operation)
+        x = self.x[case.tokens]
         options = case.rows, None, case.threads, case.precision
         found = linear(x, gate, *options) if case.operation == "linear" else swiglu(x, gate, up, *options)
 

@@ -10,6 +10,7 @@ from lanewise.engine.generation.options import Options
 from lanewise.engine.model import Model
 from lanewise.integrations.batch.lines import Line, parse, windows
 from lanewise.integrations.batch.records import record
+from lanewise.text.prompts import check_framing, frame, opening
 
 Fields = Mapping[str, Any]
 _WINDOW_BYTES = 4 << 20
@@ -25,8 +26,7 @@ class Task:
     score: bool = False
 
     def __post_init__(self) -> None:
-        if self.raw and self.system is not None:
-            raise ValueError("--system needs the chat template, which --raw leaves out")
+        check_framing(self.system, self.raw)
 
 
 @dataclass(frozen=True)
@@ -64,19 +64,17 @@ class Job:
         """Text to continue, or messages."""
         if ("prompt" in given) == ("messages" in given):
             raise ValueError('it needs exactly one of "prompt" and "messages"')
-        system = [] if self.task.system is None else [{"role": "system", "content": self.task.system}]
         if "prompt" in given:
-            prompt = _text(given, "prompt")
-            is_chat = system or (self.model.tokenizer.has_chat_template and not raw)
-            return [*system, {"role": "user", "content": prompt}] if is_chat else prompt
+            return frame(_text(given, "prompt"), self.model.tokenizer, self.task.system, raw)
         match given["messages"]:
             case [{"role": "system"}, *_] as messages:
                 return list(messages)
             case [_, *_] as messages:
-                return [*system, *messages]
+                return [*opening(self.task.system), *messages]
         raise TypeError('"messages" must be a list of one or more objects with a role and content')
 
     def _tokens(self, prompt: str | list[Any], given: Fields, *, finished: bool = False) -> list[int]:
+        self.model.refuse_if_vast(prompt)
         if isinstance(prompt, str):
             return self.model.tokenize(prompt)
         return self.model.tokenize_chat(prompt, tools=given.get("tools"), add_generation_prompt=not finished)

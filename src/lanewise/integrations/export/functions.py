@@ -8,7 +8,6 @@ import numpy as np
 from lanewise.compiler import (
     F32,
     I64,
-    U8,
     Index,
     Pointer,
     Target,
@@ -33,7 +32,7 @@ from lanewise.kernels.expand import expand
 from lanewise.kernels.gated import gated_product
 from lanewise.kernels.multiply import MAX_TOKENS, Product, multiply
 from lanewise.kernels.multiply.call import Output
-from lanewise.kernels.pack import pack
+from lanewise.kernels.pack import pack, pad_last_panel
 from lanewise.kernels.panels.layout import Layout, find_layout
 from lanewise.kernels.panels.sources import TAIL_ROWS, Operand, packed_blocks
 from lanewise.ops.precisions import default_precision
@@ -69,6 +68,7 @@ class Functions:
         self._packed, self._mapped = multipliers(target, layout), multipliers(for_ggml, find_layout(format, "mapped"))
         self._gated = library.include(gated_product, target, "silu")
         self._pack = library.include(pack, target, self.compact, False)
+        self._pad = library.include(pad_last_panel, target, find_layout(format, "mapped"))
         self._expand = library.include(expand, target, format) if layout.expanded else None
         self._prepare = library.include(round_to_int8 if self.rounded else arrange_floats, target, self.precision.block)
         self._from_ggml = library.include(from_ggml, for_ggml, self.rounded) if self.rounded else None
@@ -194,20 +194,16 @@ class Functions:
         )
 
     def _multiply_ggml(self, out: Pointer, blocks: list[Pointer], x: Pointer, room: Pointer, **shape: Value) -> Value:
-        """`room` gets a tile's records, then the `aside` of each matrix, as `MappedPanels` has it."""
-        rows, cols, lanes, size = shape["rows"], shape["cols"], self.target.lanes, self.format.block_bytes
-        stride, whole = self._row_size(cols), rows // lanes
+        """`room` gets a tile's records, then the `aside` of each matrix."""
+        rows, cols, tail = shape["rows"], shape["cols"], TAIL_ROWS + self.target.lanes * self._row_size(shape["cols"])
 
         def matrices() -> Matrices:
             first = room + minimum(shape["tokens"], MAX_TOKENS) * self._token_size(cols)
-            found = [(body, first + index * (TAIL_ROWS + lanes * stride)) for index, body in enumerate(blocks)]
+            found, stop = [(body, first + i * tail) for i, body in enumerate(blocks)], self._panels(shape["row_end"])
             for body, aside in found:
-                aside.store(whole)
-                with when(shape["row_end"] > whole * lanes):
-                    for lane in loop(lanes):
-                        row = body + minimum(whole * lanes + lane, rows - 1) * stride
-                        for offset in (block * size for block in loop(cols // self.format.block)):
-                            (aside + TAIL_ROWS + lane * stride + offset).store((row + offset).load(U8[size]))
+                pad_last_panel.call(
+                    self._pad, 0, stop, body=body, aside=aside, blocks=cols // self.format.block, rows=rows
+                )
             return found
 
         def records(first: Value, length: Value) -> Pointer:

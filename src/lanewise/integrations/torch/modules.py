@@ -1,6 +1,5 @@
 """`Linear`, `Embedding` and `Experts`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from lanewise.integrations.torch.read_only import ReadOnly
 from lanewise.integrations.torch.weights import Weights
 from lanewise.ops.arguments import check_matrix, check_stack
 from lanewise.ops.matrix import Matrix
+from lanewise.ops.moe import check_fit
 from lanewise.ops.precisions import check_precision
 
 _SUFFIXES = "", "_format", "_scale"
@@ -123,10 +123,7 @@ class Experts(_Packed):
 
     def __init__(self, gate: Matrix | Weights, up: Matrix | Weights, down: Matrix | Weights) -> None:
         given = {"gate": gate, "up": up, "down": down}
-        matrices = [each.matrix if isinstance(each, Weights) else each for each in given.values()]
-        for name, matrix in zip(given, matrices, strict=True):
-            check_stack(matrix, name)
-        _check_fit(matrices)
+        check_fit(*(check_stack(w.matrix if isinstance(w, Weights) else w, name) for name, w in given.items()))
         super().__init__(**{f"{name}_proj": w if isinstance(w, Weights) else Weights(w) for name, w in given.items()})
         self.num_experts, self.out_features, _ = down.shape
 
@@ -135,12 +132,3 @@ class Experts(_Packed):
         if is_watched(hidden_states) or is_watched(top_k_weights):
             return operators.experts(*inputs, gate.handle, up.handle, down.handle, self.out_features)  # type: ignore[no-any-return]
         return products.experts(*inputs, gate, up, down)
-
-
-def _check_fit(matrices: Sequence[Matrix]) -> None:
-    gate, up, down = matrices
-    if gate.shape != up.shape or down.shape[::2] != gate.shape[:2] or not gate.target == up.target == down.target:
-        raise ValueError(
-            f"gate {gate} and up {up} must both be [experts, hidden, cols], "
-            f"and down {down} must be [experts, rows, hidden], all for one target"
-        )

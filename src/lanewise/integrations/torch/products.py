@@ -9,11 +9,10 @@ from lanewise.compiler.targets import choose_target
 from lanewise.integrations.torch import team
 from lanewise.integrations.torch.weights import Weights
 from lanewise.kernels import rows as row_kernels
-from lanewise.ops.mixture import Stack, record_mixture
-from lanewise.ops.moe import check_experts
-from lanewise.ops.precisions import choose_precision
-from lanewise.ops.projection import Factor, Projection
-from lanewise.runtime import Input, Plan, Recording, Step, address
+from lanewise.ops.linear import find_projection
+from lanewise.ops.moe import check_experts, find_mixture
+from lanewise.ops.projection import Projection
+from lanewise.runtime import Input, Plan, Step, address
 
 _FLOATS_AT_ONCE = 1 << 22
 
@@ -28,34 +27,23 @@ def _floats(x: Tensor, name: str = "x") -> Tensor:
     return x.contiguous().resolve_neg() if x.is_neg() else x.contiguous()
 
 
-def _check_columns(x: Tensor, w: Weights) -> None:
-    if x.shape[-1:] != w.shape[-1:]:
-        raise ValueError(f"x has shape {tuple(x.shape)}, but its last axis must match the {w.shape[-1]} columns")
+def _project(x: Tensor, projection: Projection) -> Tensor:
+    floats = _floats(x)
+    y = floats.new_empty(projection.shape)
+    team.run(projection.plan, floats.data_ptr(), y.data_ptr())
+    return y
 
 
 def linear(x: Tensor, w: Weights, bias: Tensor | None, precision: str | None) -> Tensor:
-    floats, key = _floats(x), (x.shape, w.key, precision)
-    if (projection := w.first.plans.get(key)) is None:
-        _check_columns(x, w)
-        factor = Factor(w.first, choose_precision(w.first, precision), w.scales[0])
-        projection = w.first.remember(key, Projection([factor], tuple(x.shape), w.first.all_rows))
-    y = floats.new_empty(projection.shape)
-    team.run(projection.plan, floats.data_ptr(), y.data_ptr())
+    y = _project(x, find_projection(x.shape, w.first, None, w.first.all_rows, precision, 0, (w.scales[0], 1.0)))
     if bias is not None:
         y += bias
     return y if x.dtype is torch.float32 else y.to(x.dtype)
 
 
 def swiglu(x: Tensor, gate: Weights, up: Weights) -> Tensor:
-    floats, key = _floats(x), (x.shape, gate.key, up.key)
-    if (projection := gate.first.plans.get(key)) is None:
-        _check_columns(x, gate)
-        if gate.shape != up.shape or gate.first.target is not up.first.target:
-            raise ValueError(f"gate {gate.matrix} and up {up.matrix} must have one shape and one target")
-        factors = [Factor(w.first, choose_precision(w.first), w.scales[0]) for w in (gate, up)]
-        projection = gate.first.remember(key, Projection(factors, tuple(x.shape), gate.first.all_rows))
-    y = floats.new_empty(projection.shape)
-    team.run(projection.plan, floats.data_ptr(), y.data_ptr())
+    scales = gate.scales[0], up.scales[0]
+    y = _project(x, find_projection(x.shape, gate.first, up.first, gate.first.all_rows, None, 0, scales))
     return y if x.dtype is torch.float32 else y.to(x.dtype)
 
 
@@ -63,10 +51,8 @@ def swiglu(x: Tensor, gate: Weights, up: Weights) -> Tensor:
 def _normalizing(shape: torch.Size, weight_shape: torch.Size, epsilon: float) -> Plan:
     if len(weight_shape) != 1 or shape[-1:] != weight_shape:
         raise ValueError(f"x has shape {tuple(shape)}, but the norm's weight has {tuple(weight_shape)}")
-    kernel, arguments = (
-        row_kernels.normalize.address(choose_target(None), shape[-1]),
-        (Input(0), Input(1), float(epsilon), Input(2)),
-    )
+    kernel = row_kernels.normalize.address(choose_target(None), shape[-1])
+    arguments = (Input(0), Input(1), float(epsilon), Input(2))
     return Plan([Step(kernel, 0, shape[:-1].numel(), 16 * shape[-1], arguments)], inputs=3)
 
 
@@ -99,17 +85,7 @@ def embedding(ids: Tensor, w: Weights) -> Tensor:
 
 def experts(x: Tensor, chosen: Tensor, shares: Tensor, gate: Weights, up: Weights, down: Weights) -> Tensor:
     floats, shares, ids = _floats(x), _floats(shares, "weights"), check_experts(chosen.numpy(), gate.shape[0])
-    key = x.shape, ids.shape, shares.shape, gate.key, up.key, down.key
-    if (plan := gate.first.plans.get(key)) is None:
-        _check_columns(x, gate)
-        if ids.ndim == 0 or ids.shape != shares.shape or ids.shape[:-1] != x.shape[:-1]:
-            raise ValueError(
-                f"experts has shape {ids.shape} and weights {tuple(shares.shape)}, "
-                f"but both must have a row for each token of x, which has shape {tuple(x.shape)}"
-            )
-        recording, stacks = Recording(), [Stack(w.matrix._stack, w.scales) for w in (gate, up, down)]
-        record_mixture(recording, stacks, x.shape[:-1].numel(), ids.shape[-1], *map(Input, range(4)))
-        plan = gate.first.remember(key, recording.plan(inputs=4))
+    plan = find_mixture(x.shape, ids.shape, shares.shape, gate.stack, up.stack, down.stack)
     y = (floats.new_empty if ids.size else floats.new_zeros)((*x.shape[:-1], down.shape[1]))
     team.run(plan, floats.data_ptr(), address(ids), shares.data_ptr(), y.data_ptr())
     return y.to(x.dtype)

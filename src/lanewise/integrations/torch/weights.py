@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lanewise.ops.matrix import Matrix
+from lanewise.ops.stack import Stack
 
 _by_handle: weakref.WeakValueDictionary[int, Weights] = weakref.WeakValueDictionary()
 
@@ -36,8 +37,7 @@ class Weights:
             raise ValueError(f"weights of shape {matrix.shape} take {count} scales, not {len(scales)}")
         self.matrix, self.shape = matrix, matrix.shape
         self.scales = [1.0] * count if scales is None else [float(np.float32(scale)) for scale in scales]
-        self.first = matrix._stack[0]
-        self.key = self.first.serial, *self.scales  # names these weights in a cache of plans
+        self.stack, self.first = Stack(matrix._stack, self.scales), matrix._stack[0]
         self._saved: weakref.ref[Tensor] | None = None
 
     @staticmethod

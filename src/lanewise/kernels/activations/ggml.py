@@ -30,10 +30,8 @@ def from_ggml(
 ) -> None:
     """An item is a record."""
     for item in loop(begin, end):
-        block, length = (
-            x + (item % tokens * (cols // kind.length) + item // tokens) * kind.size,
-            min(kind.length, target.width),
-        )
+        block = x + (item % tokens * (cols // kind.length) + item // tokens) * kind.size
+        length = min(kind.length, target.width)
         parts = [
             to_bytes([(block + kind.values_at + first).load(I8[length])]) for first in range(0, kind.length, length)
         ]

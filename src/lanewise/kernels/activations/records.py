@@ -20,6 +20,7 @@ from lanewise.compiler import (
     constant,
     maximum,
 )
+from lanewise.kernels.across import largest
 from lanewise.kernels.panels.layout import lane_order
 
 INFINITY = 0x7F800000
@@ -45,12 +46,6 @@ def source_of(item: Value, length: int, x: Pointer, cols: Value, order: Pointer,
 
 def load_block(target: Target, source: Pointer, block: int) -> list[Value]:
     return [(source + 4 * i).load(target.vector(F32)) for i in range(0, block, target.lanes)]
-
-
-def largest(vector: Value) -> Value:
-    while (half := vector.type.length // 2) > 1:
-        vector = maximum(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return maximum(vector[0], vector[1])
 
 
 def peak_bits(vectors: Sequence[Value]) -> Value:

@@ -35,10 +35,9 @@ from lanewise.compiler import (
     select,
     when,
 )
-from lanewise.kernels.activations.records import largest
+from lanewise.kernels.across import WIDTH, add_lanes, largest
 from lanewise.kernels.attention.heads import TILE, Heads
 from lanewise.kernels.elementary import NEGLIGIBLE, ROUNDER, round_to_even, softmax_weight, two_to_the_whole
-from lanewise.kernels.rows import WIDTH, add_lanes
 from lanewise.kernels.tokens import Token
 
 QUERIES_TOGETHER = 24  # that use a tile while it is in the first-level cache

@@ -3,11 +3,9 @@
 from lanewise.compiler import F32, U16, Array, Float, Kernel, Pointer, Target, Value, loop, pieces, select
 from lanewise.kernels.attention.heads import TILE, Heads
 from lanewise.kernels.attention.rotary import rotate
-from lanewise.kernels.elementary import to_half
+from lanewise.kernels.elementary import HALF_INFINITY, HALF_NAN, to_half
 from lanewise.kernels.rows import normalize_row
 from lanewise.kernels.tokens import Token
-
-_HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
 
 
 @Kernel
@@ -53,8 +51,8 @@ def store_heads(
         staged, values = Array(U16, size), part + heads.keys_size + place * 2 * heads.padded_size
         for first, length in pieces(size, target.lanes):
             k, v = (to_half((key + 4 * (side * heads.keys * size + first)).load(F32[length])) for side in range(2))
-            finite = ((k & 0x7FFF) < _HALF_INFINITY) & ((v & 0x7FFF) < _HALF_INFINITY)
-            staged.after(first).start.store(select(finite, k, _HALF_NAN).to(U16))
+            finite = ((k & 0x7FFF) < HALF_INFINITY) & ((v & 0x7FFF) < HALF_INFINITY)
+            staged.after(first).start.store(select(finite, k, HALF_NAN).to(U16))
             (values + 2 * first).store(select(finite, v, 0).to(U16))
         for first, length in pieces(size, 8):
             for offset in range(length):

@@ -128,10 +128,8 @@ class Summer:
         for chunk, weights in self._chunks():
             own_scales = {first: scales[chunk * (8 // vectors) + first // vectors] for first in range(0, 8, vectors)}
             for tokens in in_batches(self.count, self.batch):
-                sums, own = (
-                    [totals[token] for token in tokens],
-                    [records + token * RECORD_SIZE[256] for token in tokens],
-                )
+                sums = [totals[token] for token in tokens]
+                own = [records + token * RECORD_SIZE[256] for token in tokens]
                 for first, scale in own_scales.items():
                     sums = self._add(sums, own, chunk, first, weights[first : first + vectors], scale)
                 for token, total in zip(tokens, sums, strict=True):
@@ -162,10 +160,8 @@ class Summer:
                     first = part * size // 4
                     totals = self._add([start] * len(own), own, 0, first, weights[first : first + size // 4], one)
                     for token, record, total in zip(tokens, own, totals, strict=True):
-                        values, activations = (
-                            (total * encoding.step).to(F32),
-                            target.broadcast(record + SUMS[32][size] + 4 * part, F32),
-                        )
+                        values = (total * encoding.step).to(F32)
+                        activations = target.broadcast(record + SUMS[32][size] + 4 * part, F32)
                         if encoding.lowest:
                             values = target.add_exact_product(
                                 activations, constant(values.type, encoding.lowest), values

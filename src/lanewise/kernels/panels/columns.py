@@ -44,13 +44,8 @@ class Columns:
     def __init__(
         self, target: Target, layout: Layout, matrix: Operand, panels: tuple[Value, Value], together: int
     ) -> None:
-        self.target, self.layout, self.matrix, self.blocks, self.together = (
-            target,
-            layout,
-            matrix,
-            matrix.blocks,
-            together,
-        )
+        self.target, self.layout, self.together = target, layout, together
+        self.matrix, self.blocks = matrix, matrix.blocks
         self.begin, self.end = panels
         if isinstance(layout, BlockLayout):
             self._reader = Reader(target, layout, matrix, Place(self.begin, 0))

@@ -131,9 +131,13 @@ class FloatLayout:
 Layout = BlockLayout | FloatLayout
 
 
-def find_layout(format: Format, name: str) -> Layout:
+def check_layout(name: str) -> None:
     if name not in LAYOUTS:
         raise ValueError(f"unknown layout {name!r}: the layouts are {', '.join(LAYOUTS)}")
+
+
+def find_layout(format: Format, name: str) -> Layout:
+    check_layout(name)
     if isinstance(format, FloatFormat):
         return FloatLayout(format, name == "mapped")
     return block_layout(format, "compact" if name == "expanded" and not isinstance(format.weights, Codebook) else name)

@@ -121,10 +121,8 @@ class Reader:
             start = layout.codes.at_step(target, self.block, layout.steps, step)
             codes = [layout.codes.read(target, start, 4 * group + j) for j in range(4)]
             if high := layout.high_codes:
-                start, low_bits = (
-                    high.at_step(target, self.block, layout.steps, step),
-                    len(byte).bit_length() - 1 - high.width,
-                )
+                start = high.at_step(target, self.block, layout.steps, step)
+                low_bits = len(byte).bit_length() - 1 - high.width
                 codes = [
                     code | (high.read(target, start, 4 * group + j).view(U16) << low_bits).view(U8)
                     for j, code in enumerate(codes)

@@ -59,7 +59,7 @@ def packed_blocks(target: Target, layout: Layout, matrix: Operand) -> Callable[[
 class PackedSource:
     def __init__(self, target: Target, layout: BlockLayout, matrix: Operand) -> None:
         self.target, self.layout, self.matrix = target, layout, matrix
-        self._numbered = packed_blocks(target, layout, matrix)
+        self._numbered, self._stride = packed_blocks(target, layout, matrix), layout.block_size(target)
 
     def _find(self, place: Place) -> Block:
         block = self._numbered(place.panel * self.matrix.blocks + place.block)
@@ -71,7 +71,7 @@ class PackedSource:
         this, other = (Variable(self.matrix.body.distance_to(first)) for first in firsts)
         for block in loop(start.block, stop):
             offset = this.value
-            this.value, other.value = other.value, offset + self.layout.block_size(self.target)
+            this.value, other.value = other.value, offset + self._stride
             yield Place(start.panel, block, offset)
 
     def start(self, place: Place) -> Pointer:
@@ -90,7 +90,7 @@ class PackedSource:
 
     def prefetch(self, step: Index) -> None:
         """Asks for a step's share of the memory that lies ahead."""
-        share = self.layout.block_size(self.target) // self.layout.steps
+        share = self._stride // self.layout.steps
         for offset in range(0, share, CACHE_LINE):
             (self._ahead + step * share + offset).prefetch()
 
@@ -98,7 +98,7 @@ class PackedSource:
 class MappedSource(PackedSource):
     def __init__(self, target: Target, layout: BlockLayout, matrix: Operand) -> None:
         super().__init__(target, layout, matrix)
-        self._size = layout.block_size(target) + CACHE_LINE * 2
+        self._size, self._stride = layout.block_size(target) + CACHE_LINE * 2, layout.format.block_bytes * target.lanes
         self._room, self._turn = scratch(2 * self._size), Variable(constant(I64, 0))
 
     def _slot(self, turn: Index) -> Block:
@@ -116,7 +116,7 @@ class MappedSource(PackedSource):
     def open(self, place: Place, following: Place, ahead: Place | None) -> tuple[Block, Pointer]:
         # A panel's rows lie end to end, so the next panel can be fetched as one stream.
         number = (place.panel + 1) * self.matrix.blocks + place.block
-        self._ahead = self.matrix.body + number * (self.layout.format.block_bytes * self.target.lanes)
+        self._ahead = self.matrix.body + number * self._stride
         if not self.layout.has_indices:
             block = self._regroup(place, self._slot(0))
             return block, block.vectors

@@ -1,0 +1,34 @@
+"""`Stack`: one matrix or a layer's experts, with a factor for each one's results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.ops.panels import Panels
+from lanewise.runtime import as_words
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Its matrices have one shape and format."""
+
+    matrices: Sequence[Panels]
+    scales: Sequence[float]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.matrices), self.matrices[0].rows, self.matrices[0].cols
+
+    @cached_property
+    def key(self) -> tuple[int, bytes]:
+        """Names it in a cache of plans, without keeping it alive."""
+        return self.matrices[0].serial, np.array(self.scales).tobytes()
+
+    @cached_property
+    def table(self) -> NDArray[np.int64]:
+        """Each matrix's body, aside and scale, for kernels."""
+        pairs = zip(self.matrices, self.scales, strict=True)
+        return as_words(word for w, scale in pairs for word in (w.body, w.aside, scale))
