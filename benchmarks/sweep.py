@@ -29,7 +29,7 @@ ROUTES = [
     ("Q8_0", "compact", "int8"),
     ("BF16", "compact", "float"),
 ]
-MOST_WORK = 4e9  # multiply-adds in a cell
+LONGEST = 0.1  # seconds; a cell whose limit is longer is left out
 rng = np.random.default_rng(0)
 
 
@@ -52,12 +52,13 @@ def products(limits, overhead):
         w, cells = lw.Matrix(raw := raw_weights(format, rows, cols), format, layout), []
         peak = limits.float_g_per_second if precision == "float" else limits.int8_g_per_second
         for tokens in TOKENS:
-            if tokens * max(rows, 8) * cols > MOST_WORK * (1 + 3 * (tokens < 100)):
+            arithmetic = tokens * rows * cols * (2 if precision == "fixed" else 1) / peak / 1e9
+            memory = (raw.nbytes + 4 * tokens * (cols + rows)) / limits.read_gb_per_second / 1e9
+            if max(arithmetic * max(1, 8 / rows), 5 * memory) > LONGEST:
                 cells.append("")
                 continue
             x, out = rng.standard_normal((tokens, cols), np.float32), np.empty((tokens, rows), np.float32)
-            arithmetic = tokens * rows * cols * (2 if precision == "fixed" else 1) / peak
-            limit = max(arithmetic, (raw.nbytes + x.nbytes + out.nbytes) / limits.read_gb_per_second) / 1e9 + overhead
+            limit = max(arithmetic, memory) + overhead
             cells.append(f"{limit / seconds(partial(lw.linear, x, w, None, out, 1, precision)):.0%}")
         table.append([f"{format} {layout} {precision}", f"{rows} x {cols}", *cells])
     print_table(["linear, as a share of the limit", "shape", *map(str, TOKENS)], table, text_columns=2)

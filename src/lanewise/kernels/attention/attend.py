@@ -6,6 +6,7 @@ absolute positions, and a masked position adds exactly nothing.
 
 from collections.abc import Sequence
 from functools import cache, reduce
+from itertools import product
 from operator import add
 
 import numpy as np
@@ -125,7 +126,7 @@ class _Queries:
             queries = [self._row(self._queries, batch[0]) + i * 4 * heads.padded_size for i in range(len(batch))]
             for piece in loop(start // span, (stop + span - 1) // span):
                 sums = [[constant(vector, 0)] * (span // lanes) for _ in batch]
-                halves, ahead = part + 2 * span * piece, values + 2 * span * heads.size * piece
+                halves, ahead = part + 2 * span * piece, following + span * heads.size * piece
                 sums = self._add_products(sums, queries, halves, 2 * TILE, (0, heads.size), ahead)
                 self._store(sums, [row + 4 * span * piece for row in scores])
             for i in loop(len(batch)):
@@ -136,8 +137,8 @@ class _Queries:
                     [(row + 4 * column).load(vector) * self._shrinks[i] for column in range(0, length, lanes)]
                     for i, row in enumerate(outputs)
                 ]
-                halves, stride = values + 2 * first, 2 * heads.padded_size
-                sums = self._add_products(sums, scores, halves, stride, (start, stop), following + 2 * TILE * first)
+                halves, ahead = values + 2 * first, following + TILE * (heads.size + first)
+                sums = self._add_products(sums, scores, halves, 2 * heads.padded_size, (start, stop), ahead)
                 self._store(sums, outputs)
 
     def _add_products(
@@ -149,12 +150,15 @@ class _Queries:
         steps: tuple[Index, Index],
         ahead: Pointer,
     ) -> list[list[Value]]:
-        """`sums[row] += factors[row][step] * halves[step]`, in order. It prefetches as much from `ahead` on."""
+        """`sums[row] += factors[row][step] * halves[step]`, in order.
+
+        It prefetches as much, as two streams: from `ahead` on among a part's keys, and likewise among its values.
+        """
         target, sums, vectors = self.target, [Array.of(row) for row in initial], range(len(initial[0]))
-        size = 2 * target.lanes * len(vectors)
+        share = target.lanes * len(vectors)
         for step in loop(*steps):
-            for offset in range(0, size, CACHE_LINE):
-                (ahead + step * size + offset).prefetch()
+            for stream, offset in product((0, self.heads.keys_size), range(0, share, CACHE_LINE)):
+                (ahead + step * share + (stream + offset)).prefetch()
             factor = cache(lambda row: target.broadcast(factors[row] + 4 * step, F32))
             source = halves + step * stride
             column = cache(lambda v: target.widen_halves((source + 2 * target.lanes * v).load(U16[target.lanes])))
