@@ -11,7 +11,10 @@ import sys
 import tempfile
 from functools import partial
 from itertools import count
+from pathlib import Path
 from time import perf_counter
+
+from common import once, seconds
 
 import lanewise as lw
 from lanewise.compiler.targets import choose_target
@@ -22,13 +25,7 @@ CODE = inspect.getsource(json.decoder.JSONArray)
 
 
 def best(call, rounds=3):
-    """The first call, which may compile, is not counted."""
-    times = []
-    for _ in range(rounds + 1):
-        start = perf_counter()
-        call()
-        times.append(perf_counter() - start)
-    return min(times[1:])
+    return seconds(call, rounds=rounds)[0]
 
 
 def start_up(path):
@@ -78,10 +75,24 @@ def reading(model):
     print(f"first token of a chat turn of about 30 tokens: {turn * 1e3:.0f} ms")
 
 
+def batch_job(model):
+    """Beside `generate_many`, which neither loads the model nor fingerprints it."""
+    prompts = [CODE[40 * index :][: 20 + 37 * index % 200] for index in range(32)]
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "prompts")).write_text("".join(json.dumps({"prompt": each}) + "\n" for each in prompts))
+        command = "batch", model.source, path, "-o", Path(folder, "answers"), "--raw", "--max-tokens=16"
+        job = once(partial(subprocess.run, [sys.executable, "-m", "lanewise", *command], check=True))
+    bare = once(partial(model.generate_many, prompts, max_tokens=16))
+    print(f"lanewise batch on 32 prompts: {job:.1f} s; generate_many: {bare:.1f} s")
+
+
 if __name__ == "__main__":
     start_up(sys.argv[1])
     model, draft = lw.load(sys.argv[1]), lw.load(sys.argv[2]) if sys.argv[2:] else None
+    if draft and draft.tokenize(CODE) != model.tokenize(CODE):
+        draft = None  # it has another vocabulary
     bandwidth = read_bandwidth(choose_target(), 1 << 30, 3, model.threads)
     print(f"{model}; {model.threads} threads read {bandwidth / 1e9:.1f} GB/s from RAM")
+    batch_job(model)
     generating(model, draft)
     reading(model)

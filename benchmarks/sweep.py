@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 
 import numpy as np
+from common import raw_weights, rng, seconds
 
 import lanewise as lw
 from lanewise.cli.terminal import print_table
@@ -14,8 +15,7 @@ from lanewise.compiler.targets import choose_target
 from lanewise.formats import FORMATS
 from lanewise.gates.speed.bench import RAM_BYTES
 from lanewise.gates.speed.limits import Limits
-from lanewise.gates.speed.timing import alternate, best_time, pinned
-from lanewise.gates.weights import random_weights
+from lanewise.gates.speed.timing import pinned
 
 SHAPES = [(1, 28672), (7, 1280), (100, 32), (5000, 96), (250_000, 256), (3000, 1280), (1111, 28672), (14336, 3584)]
 TOKENS = 1, 5, 9, 33, 65, 300, 4096
@@ -30,17 +30,6 @@ ROUTES = [
     ("BF16", "compact", "float"),
 ]
 LONGEST = 0.1  # seconds; a cell whose limit is longer is left out
-rng = np.random.default_rng(0)
-
-
-def seconds(call):
-    call()
-    return alternate([partial(best_time, call)], rounds=2)[0]
-
-
-def raw_weights(format, rows, cols):
-    raw = random_weights(format, min(rows, 64), cols, rng).raw
-    return np.resize(raw, (rows, raw.shape[1]))
 
 
 def products(limits, overhead):
@@ -59,7 +48,8 @@ def products(limits, overhead):
                 continue
             x, out = rng.standard_normal((tokens, cols), np.float32), np.empty((tokens, rows), np.float32)
             limit = max(arithmetic, memory) + overhead
-            cells.append(f"{limit / seconds(partial(lw.linear, x, w, None, out, 1, precision)):.0%}")
+            (time,) = seconds(partial(lw.linear, x, w, None, out, 1, precision), rounds=2)
+            cells.append(f"{limit / time:.0%}")
         table.append([f"{format} {layout} {precision}", f"{rows} x {cols}", *cells])
     print_table(["linear, as a share of the limit", "shape", *map(str, TOKENS)], table, text_columns=2)
 
@@ -77,7 +67,7 @@ def other_calls():
             f"quantize to {to}": (partial(lw.quantize, floats, to, threads=1), floats.nbytes) for to in ("Q8_0", "Q4_K")
         },
     }
-    times = {name: (seconds(call), size) for name, (call, size) in calls.items()}
+    times = {name: (*seconds(call), size) for name, (call, size) in calls.items()}
     table = [[name, f"{time * 1e3:.2f}", f"{size / time / 1e9:.1f}"] for name, (time, size) in times.items()]
     print_table(["call", "ms", "GB/s"], table, text_columns=1)
 
@@ -85,7 +75,7 @@ def other_calls():
 if __name__ == "__main__":
     with pinned():
         limits, tiny = Limits.measure(choose_target(), RAM_BYTES, 3), lw.Matrix(raw_weights("Q4_K", 8, 256), "Q4_K")
-        overhead = seconds(partial(lw.linear, np.ones((1, 256), np.float32), tiny))
+        (overhead,) = seconds(partial(lw.linear, np.ones((1, 256), np.float32), tiny))
         print(f"{limits}; a call on 8 x 256 takes {overhead * 1e6:.1f} us")
         products(limits, overhead)
         other_calls()

@@ -262,3 +262,10 @@ def test_only_the_ray_option_needs_ray(python, model, output):
         "    except SystemExit as stop: print(stop.code or 0)"
     )
     assert printed.startswith("0\n") and 'pip install ".[ray]"' in printed
+
+
+@pytest.mark.parametrize("options", [(), ("--raw",), ("--score",)])
+def test_a_vast_line_is_refused_from_its_start(batch, options):
+    status, data = batch(jsonl({"prompt": "the user " * 500_000}, {"prompt": "Hello you"}), *DRAWN, *options)
+    vast, small = records(data)
+    assert status and "4,500,000 characters" in vast["error"] and "error" not in small

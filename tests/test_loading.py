@@ -228,3 +228,27 @@ def test_a_pickle_of_version_1_still_opens(tiny_file):
     model = pickle.loads(lzma.decompress((Path(__file__).parent / "data/model-version-1.pickle.xz").read_bytes()))
     expected = lw.load(tiny_file("granitemoe", "Q4_0"))
     assert np.array_equal(model.logits("Hello world"), expected.logits("Hello world"))
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [
+        (b"GGUF\4\0\0\0", "GGUF version 4"),
+        (b"GGUF\0\0\0\3", "big-endian"),
+        (b"<!DOCTYPE html>", "HTML page"),
+        (b"version https://git-lfs", "Git LFS pointer"),
+    ],
+)
+def test_another_kind_of_file_is_named(changed, start, cause):
+    with (path := changed()).open("r+b") as file:
+        file.write(start)
+    with pytest.raises(lw.ModelFileError, match=cause):
+        lw.load(path)
+
+
+def test_a_tensor_of_an_unknown_type_is_named(changed):
+    data, name = bytearray((path := changed()).read_bytes()), b"blk.0.attn_q.weight"
+    data[data.index(name) + len(name) + 20] = 137
+    path.write_bytes(data)
+    with pytest.raises(lw.ModelFileError, match=r"blk\.0\.attn_q\.weight.* type 137"):
+        lw.load(path)

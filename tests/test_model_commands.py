@@ -4,7 +4,9 @@ import sys
 
 import numpy as np
 import pytest
+import tiny
 
+from lanewise.cli import main
 from lanewise.cli.terminal import print_stream
 from lanewise.engine.model import Model
 
@@ -33,6 +35,15 @@ def test_run_answers_a_prompt_or_standard_input(run, model, monkeypatch, capsys)
 
 def test_a_models_text_cannot_control_the_terminal(capsys):
     assert shown(["\x1b[2J[b]\x9b", "\r\t👩‍🔬\n"], capsys) == "\\x1b[2J[b]\\x9b\\r\t👩‍🔬\n\n"
+
+
+def test_a_templates_complaint_cannot_control_the_terminal(tmp_path, monkeypatch, capsys):
+    name, metadata, tensors = tiny.gguf_parts("llama")
+    metadata["tokenizer.chat_template"] = "{{ raise_exception('\x1b[2J') if messages[-1].content }}"
+    typed(monkeypatch, b"Hello\n")
+    with pytest.raises(SystemExit):
+        main(["chat", str(tiny.write_gguf(tmp_path / "model.gguf", name, metadata, tensors))])
+    assert "these messages: \\x1b[2J" in capsys.readouterr().err
 
 
 def test_chat_remembers_until_cleared(run, model, monkeypatch):

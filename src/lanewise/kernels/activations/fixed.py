@@ -15,6 +15,7 @@ from lanewise.compiler import (
     Value,
     Variable,
     constant,
+    each,
     loop,
     maximum,
     select,
@@ -56,7 +57,7 @@ def survey(target: Target, *, begin: Value, end: Value, x: Pointer, cols: Value,
         for block in loop(cols // BLOCK):
             bits = [v.view(I32) & 0x7FFFFFFF for v in load_block(target, x + (token * cols + block * BLOCK) * 4, BLOCK)]
             peak.value = reduce(maximum, bits, peak.value)
-            sizes = [each.view(F32) for each in bits]
+            sizes = [vector.view(F32) for vector in bits]
             while len(sizes) > 1:  # an overflow here is harmless: such input is refused
                 sizes = [first + second for first, second in zip(sizes[::2], sizes[1::2], strict=True)]
             total.value += sizes[0].to(F64)
@@ -68,7 +69,7 @@ def survey(target: Target, *, begin: Value, end: Value, x: Pointer, cols: Value,
 def _take_three_digits(rest: Array, digits: Array, count: int, are_last: Value) -> None:
     """From whole numbers in float32, which keep what is above them. Each digit is a byte, with 128 added."""
     with when(are_last):
-        for index in range(count):
+        for index in each(count):
             digits[index] = rest[index].to(I32) + 0x808080
     with when(~are_last):
         for index in loop(count):
