@@ -20,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import transformers
 
 import lanewise as lw
 from lanewise.files.tensor_types import TENSOR_TYPES
@@ -145,6 +146,7 @@ def work(counts, deadline, *arguments):
 
 
 def main(minutes, first=0):
+    transformers.logging.disable_progress_bar()
     context, deadline = multiprocessing.get_context("fork"), time.monotonic() + 60 * minutes
     counts = context.RawArray("q", [first, 0, 0])  # the next seed, the models that loaded, and the faults
     with tempfile.TemporaryDirectory() as root:

@@ -5,6 +5,7 @@ import functools
 import json
 import sys
 import zlib
+from contextlib import closing
 from pathlib import Path
 
 import gguf
@@ -270,10 +271,10 @@ def write_gguf(path, architecture, metadata, tensors, formats=None, **writer_opt
             writer.add_tensor(name, gguf.quantize(tensor, kind), raw_dtype=kind)
         else:
             writer.add_tensor(name, tensor)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
     return writer.format_shard_names(Path(path))[0]
 
 
