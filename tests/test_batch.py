@@ -5,10 +5,14 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from datetime import date
+from functools import partial
 from pathlib import Path
 
 import pytest
+import tiny
 
+import lanewise as lw
 from lanewise.cli import main
 from lanewise.integrations.batch import job
 from lanewise.integrations.batch.resuming import open_output
@@ -269,3 +273,22 @@ def test_a_vast_line_is_refused_from_its_start(batch, options):
     status, data = batch(jsonl({"prompt": "the user " * 500_000}, {"prompt": "Hello you"}), *DRAWN, *options)
     vast, small = records(data)
     assert status and "4,500,000 characters" in vast["error"] and "error" not in small
+
+
+def test_a_job_keeps_one_date_for_a_template_that_asks(batch, tmp_path):
+    name, metadata, tensors = tiny.gguf_parts("llama")
+    metadata["tokenizer.chat_template"] = "{{ strftime_now('%F') if messages|length == 1 }}{{ messages[-1].content }}"
+    source, lines = tiny.write_gguf(tmp_path / "m.gguf", name, metadata, tensors), numbered(3)
+    job = partial(batch, lines, "--score", "--system", "", source=source)
+    assert not any("template_date" in each for each in records(job()[1]))
+    job = partial(batch, jsonl(*[{"messages": HELLO}] * 3), "--score", source=source)
+    (status, dated), now = job("--date", "2001-02-03"), records(job()[1])[0]
+    assert (status, {each["template_date"] for each in records(dated)}) == (0, {"2001-02-03"})
+    assert records(dated)[0]["log_probability"] == pytest.approx(
+        lw.load(source).log_probabilities("2001-02-03Hello").sum()
+    )
+    assert abs(date.fromisoformat(now["template_date"]) - date.today()).days <= 1
+    start = dated[: len(dated) // 2]
+    assert job(over=start) == (0, dated)
+    status, left = job("--date", "2001-02-04", over=start)
+    assert "begun with the date 2001-02-03" in status and left == start

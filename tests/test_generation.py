@@ -229,3 +229,8 @@ def test_a_broken_draft_changes_nothing(endless, tmp_path):
     tensors["output_norm.weight"][0] = np.nan
     draft = lw.load(tiny.write_gguf(tmp_path / "broken.gguf", architecture, metadata, tensors))
     assert text(endless, "Hello", max_tokens=9, draft=draft) == text(endless, "Hello", max_tokens=9)
+
+
+def test_an_unknown_option_is_named(model):
+    with pytest.raises(TypeError, match=r"unknown option 'tools': the options are max_tokens, .*tokenize_chat"):
+        model.chat([{"role": "user", "content": "Hello"}], tools=[])

@@ -1,5 +1,6 @@
 """`lanewise batch`."""
 
+import datetime
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -14,7 +15,7 @@ from lanewise.cli.terminal import printable, progress_bar
 from lanewise.engine.generation.options import Options
 from lanewise.integrations.batch.job import Job, Task
 from lanewise.integrations.batch.lines import open_lines
-from lanewise.integrations.batch.records import failure_in
+from lanewise.integrations.batch.records import date_in, failure_in
 from lanewise.integrations.batch.resuming import check_output, open_output
 from lanewise.integrations.batch.tags import tag_of
 
@@ -30,6 +31,7 @@ def batch(
     raw: Flag = False,
     draft: str | None = None,
     batch: Count = 16,
+    date: datetime.date | None = None,
     ray: Annotated[list[str] | None, Parameter(consume_multiple=True, negative=())] = None,
     workers: Count | None = None,
     sampling: Sampling = Options(),
@@ -48,6 +50,7 @@ def batch(
         raw: Continue each prompt, with no chat template. A model that has none always does.
         draft: "lookup", or a smaller model, to guess tokens ahead. It changes the speed, and never the text.
         batch: The most replies that a model generates at once. It changes the speed, and never the text.
+        date: Such as 2025-01-31, for a chat template that asks. By default, today, or a resumed job's own.
         ray: Run on Ray Data, on the cluster at the address that follows. With none, start a local cluster.
         workers: With --ray, how many copies of the model run. By default, one on each node.
     """
@@ -68,8 +71,10 @@ def batch(
             tally = _Tally(prompts)
             for record in file.resume():
                 tally.add(record)
+                if (used := date_in(record)) and used != (date := date or used):
+                    raise ValueError(f"{output} was begun with the date {used}: drop --date, or name another output")
             if tally.done < total:
-                job = Job(tag, task, loading.load(model), batch, loading.draft(draft))
+                job = Job(tag, task, loading.load(model), batch, loading.draft(draft), date or datetime.date.today())
                 rest = islice(lines, tally.done, None)
                 if ray is None:
                     records = job.answer(rest)

@@ -17,7 +17,7 @@ from lanewise.engine.checkpoint import Checkpoint
 from lanewise.engine.contents import Contents, restore
 from lanewise.engine.generation.batching import Outcome, Runner, in_order, run_replies, text_of
 from lanewise.engine.generation.drafts import Draft, DraftModel, Lookup
-from lanewise.engine.generation.options import Options, check_number
+from lanewise.engine.generation.options import Options, check_number, options_from
 from lanewise.engine.generation.reply import ContextError, Reply
 from lanewise.engine.generation.sampling import Sampler
 from lanewise.engine.network import Feed, History, Network
@@ -122,7 +122,7 @@ class Model:
                 the same vocabulary. It changes the speed, and never the text.
             options: max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed and stop.
         """
-        return text_of(self._runner(1, draft)([self._reply(prompt, Options(**options))]))
+        return text_of(self._runner(1, draft)([self._reply(prompt, options_from(options))]))
 
     def chat(self, messages: Messages, **options: Any) -> Iterator[str]:
         """`generate`, for the next turn after messages such as `{"role": "user", "content": "Hello"}`."""
@@ -140,7 +140,7 @@ class Model:
         """Each prompt's text, just as `generate` gives it, with up to `batch` of them in each pass."""
         if isinstance(prompts, str):
             raise TypeError("prompts must be a list of prompts, not one str")
-        checked, requests = Options(**options), []
+        checked, requests = options_from(options), []
         for index, prompt in enumerate(prompts):
             try:
                 requests.append((self._prompt(prompt), vars(checked)))
@@ -167,7 +167,7 @@ class Model:
         """
         check_number("batch", batch, Integral, 1)
         return in_order(
-            requests, lambda prompt, options: self._reply(prompt, Options(**options)), self._runner(batch, draft)
+            requests, lambda prompt, options: self._reply(prompt, options_from(options)), self._runner(batch, draft)
         )
 
     def refuse_if_vast(self, prompt: object) -> None:

@@ -26,10 +26,9 @@ def quantize(
 
 
 def check_quantizable(format: str) -> Format:
-    found = find_format(format)
-    if format not in kernel.QUANTIZERS:
+    if isinstance(format, str) and format not in kernel.QUANTIZERS:
         raise ValueError(f"cannot quantise to {format}, only to {', '.join(kernel.QUANTIZERS)}")
-    return found
+    return find_format(format)
 
 
 def format_to_fit(wanted: Format, cols: int, is_vocabulary: bool) -> Format | None:

@@ -1,7 +1,7 @@
 """Chat templates, in the dialect of Jinja that transformers renders."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -34,10 +34,15 @@ def check_messages(messages: object) -> None:
             raise TypeError(f"the content of messages[{position}] must be text, not {type(content).__name__}")
 
 
-def render(source: str, variables: Mapping[str, Any]) -> str:
+def render(source: str, variables: Mapping[str, Any], clock: Callable[[], datetime] = datetime.now) -> str:
+    def strftime_now(format: str) -> str:
+        if len(format) > _LONGEST_DATE_FORMAT:
+            raise TemplateError("the format of a date is too long")
+        return clock().strftime(format)
+
     template = _compile(source)
     try:
-        return render_within_limits(template, variables)
+        return render_within_limits(template, {"strftime_now": strftime_now, **variables})
     except (ModelFileError, MemoryError):
         raise
     except Exception as error:  # a template is a program, and can fail in any way
@@ -49,7 +54,7 @@ def _compile(source: str) -> Template:
     sandbox = Sandbox(
         filters={"tojson": _tojson}, trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
     )
-    sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    sandbox.globals.update(raise_exception=_raise_exception)
     try:
         return sandbox.load(source)
     except Exception as error:  # Python's own parser even raises MemoryError for deep nesting
@@ -77,9 +82,3 @@ def _tojson(
 
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-def _strftime_now(format: str) -> str:
-    if len(format) > _LONGEST_DATE_FORMAT:
-        raise TemplateError("the format of a date is too long")
-    return datetime.now().strftime(format)

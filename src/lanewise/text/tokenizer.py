@@ -1,6 +1,7 @@
 """`Tokenizer`: text and conversations to tokens, and back."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
 from operator import index
 from typing import TYPE_CHECKING, Any
 
@@ -57,9 +58,17 @@ class Tokenizer:
         return self._with_one_bos(tokens, self.adds_bos if bos is None else bos)
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        clock: Callable[[], datetime] = datetime.now,
+        **variables: Any,
     ) -> list[int]:
-        """A conversation through the model's chat template, which alone can supply control tokens."""
+        """A conversation through the model's chat template, which alone can supply control tokens.
+
+        `clock` is called if the template asks for the date.
+        """
         from lanewise.text.chat import check_messages, render
 
         if not self.has_chat_template:
@@ -69,7 +78,7 @@ class Tokenizer:
         given = self._quoter.quote_all(
             {"messages": list(messages), "add_generation_prompt": add_generation_prompt, **variables}
         )
-        text = render(self._templates[name], {"tools": None, "documents": None, **self._named_tokens, **given})
+        text = render(self._templates[name], {"tools": None, "documents": None, **self._named_tokens, **given}, clock)
         return self._with_one_bos(self._split(text), self.adds_bos)
 
     def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:

@@ -1,7 +1,7 @@
 """The options of `generate`, `chat` and `generate_many`, and their checks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from math import inf
 from numbers import Integral, Real
 from sys import float_info
@@ -62,3 +62,13 @@ class Options:
             if (value := getattr(self, name)) is not None or name not in ("max_tokens", "seed"):
                 object.__setattr__(self, name, check_number(name, value, *allowed))
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
+
+
+def options_from(given: Mapping[str, Any]) -> Options:
+    known = [field.name for field in fields(Options)]
+    if unknown := [name for name in given if name not in known]:
+        raise TypeError(
+            f"unknown option {unknown[0]!r}: the options are {', '.join(known)}. "
+            "A chat template's variables, such as tools, go to tokenize_chat"
+        )
+    return Options(**given)

@@ -1,15 +1,17 @@
 """From lines to records. A record depends on its own line alone, so any process gives the same bytes."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import date, datetime, time
+from functools import partial
 from hashlib import blake2b
 from typing import Any, Literal
 
 from lanewise.engine.generation.options import Options
 from lanewise.engine.model import Model
 from lanewise.integrations.batch.lines import Line, parse, windows
-from lanewise.integrations.batch.records import record
+from lanewise.integrations.batch.records import DATE, record
 from lanewise.text.prompts import check_framing, frame, opening
 
 Fields = Mapping[str, Any]
@@ -29,6 +31,17 @@ class Task:
         check_framing(self.system, self.raw)
 
 
+class _Clock:
+    """Stands at the start of a day. Once a template has read it, the line's record says which day that was."""
+
+    def __init__(self, day: date) -> None:
+        self._day, self.noted = day, dict[str, Any]()
+
+    def __call__(self) -> datetime:
+        self.noted[DATE] = self._day.isoformat()
+        return datetime.combine(self._day, time())
+
+
 @dataclass(frozen=True)
 class Job:
     tag: str  # marks its records
@@ -36,27 +49,30 @@ class Job:
     model: Model
     batch: int = 16
     draft: Model | Literal["lookup"] | None = None
+    today: date = field(default_factory=date.today)  # for chat templates, wherever and whenever a line is answered
 
     def answer(self, lines: Iterable[Line]) -> Iterator[bytes]:
         """Each line's record, in order."""
         for window in windows(lines, _WINDOW_BYTES):
-            prepared = [self._prepare(line) for line in window]
+            clocks = [_Clock(self.today) for _ in window]
+            prepared = [*map(self._prepare, window, clocks)]
             requests = (request for _, request in prepared if not isinstance(request, Exception))
             results = self._score(requests) if self.task.score else self._generate(requests)
-            for line, (fields, request) in zip(window, prepared, strict=True):
+            for line, clock, (fields, request) in zip(window, clocks, prepared, strict=True):
                 result = {"error": str(request)} if isinstance(request, Exception) else next(results)
                 where = {"line": line.number} if "error" in result else {}
-                yield record(self.tag, line.position, fields, result | where)
+                yield record(self.tag, line.position, fields, clock.noted | result | where)
 
-    def _prepare(self, line: Line) -> tuple[Fields, tuple[list[int], Any] | Exception]:
+    def _prepare(self, line: Line, clock: _Clock) -> tuple[Fields, tuple[list[int], Any] | Exception]:
         """A line's fields; and its tokens with what to do with them, or what is wrong with it."""
         fields: Fields = {}
         try:
             fields = parse(line.text)
             given = {name: value for name, value in fields.items() if value is not None}  # tables fill gaps with null
+            tokenize = partial(self._tokens, tools=given.get("tools"), clock=clock)
             if self.task.score:
-                return fields, self._to_score(given)
-            return fields, (self._tokens(self._prompt(given, self.task.raw), given), self._options(given, line))
+                return fields, self._to_score(given, tokenize)
+            return fields, (tokenize(self._prompt(given, self.task.raw)), self._options(given, line))
         except (TypeError, ValueError) as error:
             return fields, error
 
@@ -73,26 +89,26 @@ class Job:
                 return [*opening(self.task.system), *messages]
         raise TypeError('"messages" must be a list of one or more objects with a role and content')
 
-    def _tokens(self, prompt: str | list[Any], given: Fields, *, finished: bool = False) -> list[int]:
+    def _tokens(self, prompt: str | list[Any], *, tools: Any, clock: _Clock, finished: bool = False) -> list[int]:
         self.model.refuse_if_vast(prompt)
         if isinstance(prompt, str):
             return self.model.tokenize(prompt)
-        return self.model.tokenize_chat(prompt, tools=given.get("tools"), add_generation_prompt=not finished)
+        return self.model.tokenize_chat(prompt, tools=tools, clock=clock, add_generation_prompt=not finished)
 
     def _options(self, given: Fields, line: Line) -> Fields:
         digest = blake2b(f"{self.task.sampling.seed or 0} {line.position}".encode(), digest_size=8).digest()
         shared = vars(self.task.sampling) | {"seed": int.from_bytes(digest)}
         return {name: given.get(name, value) for name, value in shared.items()}
 
-    def _to_score(self, given: Fields) -> tuple[list[int], int]:
+    def _to_score(self, given: Fields, tokenize: Callable[..., list[int]]) -> tuple[list[int], int]:
         """The tokens, and the first that counts."""
         if "completion" not in given:
-            return self._tokens(self._prompt(given, raw=True), given, finished=True), 1
+            return tokenize(self._prompt(given, raw=True), finished=True), 1
         prompt, completion = self._prompt(given, self.task.raw), _text(given, "completion")
         both = (
             prompt + completion if isinstance(prompt, str) else [*prompt, {"role": "assistant", "content": completion}]
         )
-        before, whole = self._tokens(prompt, given), self._tokens(both, given, finished=True)
+        before, whole = tokenize(prompt), tokenize(both, finished=True)
         # A token may span the join, and then it counts as the completion's.
         differing = (index for index, (old, new) in enumerate(zip(before, whole, strict=False)) if old != new)
         return whole, max(next(differing, len(before)), 1)

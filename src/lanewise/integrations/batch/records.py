@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Mapping
+from datetime import date
 from typing import Any
 
-_OURS = frozenset({"job", "index", "text", "log_probability", "tokens", "error", "line"})
+DATE = "template_date"
+_OURS = frozenset({"job", "index", DATE, "text", "log_probability", "tokens", "error", "line"})
 
 
 def opening(tag: str, position: int) -> bytes:
@@ -22,6 +24,10 @@ def record(tag: str, position: int, fields: Mapping[str, Any], result: Mapping[s
 def failure_in(record: bytes) -> str | None:
     fields = json.loads(record)
     return f"line {fields['line']}: {fields['error']}" if "error" in fields else None
+
+
+def date_in(record: bytes) -> date | None:
+    return date.fromisoformat(str(text)) if (text := json.loads(record).get(DATE)) else None
 
 
 def _free_name(name: str, taken: Mapping[str, Any]) -> str:
