@@ -18,6 +18,7 @@ import lanewise as lw
 def use(source, rng):
     model = lw.load(source, threads=rng.randint(1, 3), layout=rng.choice(["compact", "expanded", "mapped"]))
     prompts = [[rng.randrange(model.vocabulary) for _ in range(rng.randint(1, 90))] for _ in range(3)]
+    model.tokenize(" ".join(rng.randbytes(4).hex() for _ in range(500)))
     model.log_probabilities(prompts[0])
     model.generate_many(prompts, max_tokens=8, temperature=rng.random(), draft=rng.choice([None, "lookup"]))
     next(model.chat([{"role": "user", "content": "Hello"}], max_tokens=50), None)  # left unfinished

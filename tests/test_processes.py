@@ -151,3 +151,15 @@ for action in (
 print(works())
 """
     assert python(set_up + code) == "caught " * 5 + "True"
+
+
+def test_dropped_models_leave_no_words_behind(python, tiny_file):
+    grown = python(f"""
+import itertools, psutil, lanewise as lw
+text, held = " ".join(map("".join, itertools.product("abcdefghij", repeat=4))), []
+for _ in range(40):
+    lw.load({str(tiny_file("llama"))!r}).tokenize(text)
+    held.append(psutil.Process().memory_info().rss)
+print(held[-1] - held[9])
+""")
+    assert int(grown) < 15 << 20

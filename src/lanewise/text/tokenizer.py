@@ -42,6 +42,7 @@ class Tokenizer:
         unquote = [normalizers.Replace(mark, meaning) for mark, meaning in MARKS.items()]
         backend.normalizer = normalizers.Sequence(unquote + ([backend.normalizer] if backend.normalizer else []))
 
+        backend.model._resize_cache(0)  # each thread's cache of words would outlive the tokenizer, with megabytes in it
         # Files have several ways to ask for a space in front of text, so see what this one does.
         self._space_first = self._adds_space("a")
         control = next((each for each in controls if each.isprintable()), None)
