@@ -77,7 +77,7 @@ def reading(model):
 
 def batch_job(model):
     """Beside `generate_many`, which neither loads the model nor fingerprints it."""
-    prompts = [CODE[40 * index :][: 20 + 37 * index % 200] for index in range(32)]
+    prompts = [CODE[20 * index :][: 20 + 37 * index % 200] for index in range(32)]
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "prompts")).write_text("".join(json.dumps({"prompt": each}) + "\n" for each in prompts))
         command = "batch", model.source, path, "-o", Path(folder, "answers"), "--raw", "--max-tokens=16"

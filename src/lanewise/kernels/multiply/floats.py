@@ -9,7 +9,7 @@ from functools import cache
 from itertools import product
 from operator import itemgetter
 
-from lanewise.compiler import F32, Array, Index, Pointer, Target, Value, each, in_batches, loop, minimum
+from lanewise.compiler import F32, Array, Index, Pointer, Target, Value, each, in_batches, loop, minimum, when
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call
 from lanewise.kernels.panels.columns import Columns, span_length
 from lanewise.kernels.panels.layout import FloatLayout, Layout
@@ -33,40 +33,44 @@ def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: 
     source = Columns(target, layout, call.matrix, (call.begin, call.end), together)
     results = Array(vector, together * (unrolled or MAX_TOKENS))
 
-    def add_column(sums: Array, records: Sequence[Pointer], column: Index, weights: Callable[[int], Value]) -> None:
+    def add_column(
+        sums: Array, panels: int, records: Sequence[Pointer], column: Index, weights: Callable[[int], Value]
+    ) -> None:
         # Whichever there are fewer of stay in registers, while the others pass through one.
-        pairs = sorted(product(range(together), range(len(records))), key=itemgetter(len(records) > together))
+        pairs = sorted(product(range(panels), range(len(records))), key=itemgetter(len(records) > panels))
         weight, activation = cache(weights), cache(lambda token: target.broadcast(records[token] + column * 4, F32))
         for panel, token in pairs:
-            sums[token * together + panel] = target.fma(
-                weight(panel), activation(token), sums[token * together + panel]
-            )
+            sums[token * panels + panel] = target.fma(weight(panel), activation(token), sums[token * panels + panel])
+
+    def pass_over(staged: Array, panels: int, records: Pointer, columns: Index) -> None:
+        """Every token meets the first `panels` of those that are staged."""
+        for tokens in in_batches(count, target.float_tokens * together // panels):
+            places = [token * together + panel for token in range(len(tokens)) for panel in range(panels)]
+            own, start = results.after(tokens[0] * together), records + tokens[0] * (4 * length)
+            sums = Array.of([own[place] for place in places])
+            own_records = [start + i * 4 * length for i in range(len(tokens))]
+            for column in loop(columns):
+                add_column(sums, panels, own_records, column, staged.after(column * together).reload)
+            for index, place in enumerate(places):
+                own[place] = sums[index]
 
     for first in source.firsts():
         for index in each(count * together):
             results[index] = 0
         for span in source.spans(first):
-
-            def record(token: Index) -> Pointer:
-                return call.records + (span.number * count + token) * (4 * length)
-
+            records = call.records + span.number * count * (4 * length)
             if unrolled:
                 for column, weights in span.columns():
-                    add_column(results, [record(token) for token in range(unrolled)], column, weights)
+                    add_column(results, together, [records + i * 4 * length for i in range(unrolled)], column, weights)
                 continue
             staged = Array(vector, length * together)
             for column, weights in span.columns():
                 for panel in range(together):
                     staged[column * together + panel] = weights(panel)
-            for tokens in in_batches(count, target.float_tokens):
-                own, places = results.after(tokens[0] * together), range(len(tokens) * together)
-                sums, start = Array.of([own[place] for place in places]), record(tokens[0])
-                records = [start + i * 4 * length for i in range(len(tokens))]
-                for column in loop(span.length):
-                    add_column(sums, records, column, staged.after(column * together).reload)
-                for place in places:
-                    own[place] = sums[place]
-
+            with when(first + 1 < call.end):
+                pass_over(staged, together, records, span.length)
+            with when(first + 1 >= call.end):  # a lone panel takes more tokens at once, and its stand-ins none
+                pass_over(staged, 1, records, span.length)
         finished = Array.of([results[index] for index in range(unrolled * together)]) if unrolled else results
         for token in loop(count):
             for index in loop(minimum(call.end - first, together)):
