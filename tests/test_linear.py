@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import lanewise as lw
 from lanewise.gates import oracle
+from lanewise.gates.verify.memory import guarded
 from lanewise.gates.weights import Weights, random_weights
 
 SAMPLED = ["IQ3_S", "IQ3_XXS", "IQ2_S", "Q4_K"]
@@ -153,3 +154,15 @@ def test_any_dlpack_array_is_taken(rng, model):
     mixed = lw.moe(OnlyDlpack(x), *[stack] * 3, OnlyDlpack(ids), OnlyDlpack(shares))
     assert np.array_equal(mixed, lw.moe(x, *[stack] * 3, ids, shares))
     assert np.array_equal(model.logits(OnlyDlpack(ids[:, 0])), model.logits([0, 2]))
+
+
+@pytest.mark.parametrize("format", ["F8_E4M3", "BF16", "F32"])
+def test_float_rows_of_every_length_are_read_whole_and_no_further(format, target, rng):
+    for cols in range(1, 330):
+        weights, x = random_weights(format, 16, cols, rng), rng.standard_normal((9, cols), np.float32)
+        raw = guarded(weights.raw)
+        compact, mapped = (lw.Matrix(raw, format, layout, target=target) for layout in ("compact", "mapped"))
+        assert np.array_equal(compact.dequantize(), oracle.dequantize(weights))
+        assert np.array_equal(mapped.dequantize(), compact.dequantize())
+        for tokens in x[:1], x:
+            assert lw.linear(tokens, mapped).tobytes() == lw.linear(tokens, compact).tobytes()

@@ -35,6 +35,10 @@ class Pointer:
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         return Pointer(current().expression(f"select {condition}, {other}, {self}"))
 
+    def opaque(self) -> Pointer:
+        """The same address, hidden from LLVM, which would keep a loop counter for each one that follows from it."""
+        return Pointer(current().expression(f'call ptr asm "", "=r,0"({self})'))
+
     def load(self, type: Type) -> Value:
         return emit(type, f"load {type}, {self}, align 1")
 

@@ -1,9 +1,11 @@
 """From a file's rows to what kernels read, and back."""
 
-from lanewise.compiler import U8, Kernel, Pointer, Target, Value, loop, minimum, when
+from lanewise.compiler import I64, U8, Kernel, Pointer, Target, Value, constant, loop, minimum, when
+from lanewise.kernels.panels.floats import UNSIGNED
 from lanewise.kernels.panels.layout import FloatLayout, Layout
 from lanewise.kernels.panels.regroup import regroup, ungroup
 from lanewise.kernels.panels.sources import TAIL_ROWS, Operand, packed_blocks
+from lanewise.kernels.panels.transpose import store_tile, tile_shape
 
 
 @Kernel
@@ -26,17 +28,39 @@ def pack(
     for panel in loop(begin, end):
         first = panel * target.lanes
         starts = [raw + minimum(first + lane, rows - 1) * raw_stride for lane in range(target.lanes)]
+        if isinstance(layout, FloatLayout):
+            _copy_floats(target, layout, starts, find(panel * blocks).vectors, blocks, backwards)
+            continue
         for index in loop(blocks):
             (block, its_aside), in_rows = find(panel * blocks + index), [start + index * size for start in starts]
-            if isinstance(layout, FloatLayout):
-                for lane, in_row in enumerate(in_rows):
-                    source, destination = (in_row, block + lane * size)[:: -1 if backwards else 1]
-                    destination.store(source.load(U8[size]))
-            elif backwards:
+            if backwards:
                 present = minimum(rows - first, target.lanes)
                 ungroup(target, layout, lambda lane: in_rows[0] + lane * raw_stride, present, block, its_aside)
             else:
                 regroup(target, layout, in_rows, block, its_aside)
+
+
+def _copy_floats(
+    target: Target, layout: FloatLayout, rows: list[Pointer], panel: Pointer, cols: Value, backwards: bool
+) -> None:
+    """Tile by tile where it can, and otherwise one by one."""
+    element = UNSIGNED[8 * layout.format.block_bytes]
+    height, width = tile_shape(target, element)
+
+    def in_panel(lane: int, column: Value) -> Pointer:
+        return panel + (column * target.lanes + lane) * element.size
+
+    tiles = constant(I64, 0) if backwards else cols // width
+    with when(tiles > 0):
+        for column in (index * width for index in loop(tiles)):
+            for lane in range(0, target.lanes, height):
+                sources = [row + column * element.size for row in rows[lane : lane + height]]
+                store_tile(target, element, sources, in_panel(lane, column))
+    with when(tiles * width < cols):
+        for column in loop(tiles * width, cols):
+            for lane, row in enumerate(rows):
+                source, destination = (row + column * element.size, in_panel(lane, column))[:: -1 if backwards else 1]
+                destination.store(source.load(element))
 
 
 @Kernel

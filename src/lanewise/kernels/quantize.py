@@ -34,7 +34,7 @@ from lanewise.formats import BlockFormat, Codes
 from lanewise.kernels.across import largest
 from lanewise.kernels.elementary import HALF_INFINITY, ROUNDER, to_half
 from lanewise.kernels.panels.regroup import write_rows
-from lanewise.kernels.panels.transpose import four_columns
+from lanewise.kernels.panels.transpose import four_words
 
 _STRETCHES = np.linspace(14.2, 16.2, 9, dtype=np.float32)  # how many steps to try to span a sub-block's range with
 
@@ -179,7 +179,7 @@ def quantize(
         for run in loop(format.block // 4):
             for line in range(0, 4 * target.width, CACHE_LINE):  # the next item's blocks, as one stream
                 (rows[0] + (format.block + 4 * run) * target.width + (2048 + line)).prefetch()
-            for i, column in enumerate(four_columns([row + 16 * run for row in rows], F32[4], lambda words: words)):
+            for i, column in enumerate(four_words([row + 16 * run for row in rows])):
                 x[4 * run + i], peak.value = column.view(F32), maximum(peak.value, column.view(I32) & 0x7FFFFFFF)
         others = QUANTIZERS[format.name](target, x, codes)
 

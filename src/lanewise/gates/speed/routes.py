@@ -13,6 +13,7 @@ from lanewise.ops.arguments import check_matrix
 from lanewise.ops.linear import linear
 from lanewise.ops.matrix import Matrix
 from lanewise.ops.projection import Projection
+from lanewise.runtime import aligned_bytes
 
 
 class Route(Protocol):
@@ -35,6 +36,13 @@ class Route(Protocol):
         """One round's seconds for every product, from float32 activations."""
 
 
+def _as_in_a_file(raw: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A copy that is aligned, as GGUF's tensors and the peers' are."""
+    copy = aligned_bytes(raw.nbytes).reshape(raw.shape)
+    copy[...] = raw
+    return copy
+
+
 class OurRoute:
     """Through the public `linear`, so the time includes Python, the checks and rounding the activations."""
 
@@ -43,7 +51,7 @@ class OurRoute:
 
     def load(self, matrices: Sequence[Weights]) -> bool:
         self.matrices: list[Matrix] = []  # frees the old ones first
-        raws = ((w.raw.copy() if self.layout == "mapped" else w.raw, w) for w in matrices)
+        raws = ((_as_in_a_file(w.raw) if self.layout == "mapped" else w.raw, w) for w in matrices)
         self.matrices += (Matrix(raw, w.format, self.layout, target=self.target, threads=1) for raw, w in raws)
         self.nbytes = sum(
             w.raw.nbytes if m.layout == "mapped" else m.nbytes for w, m in zip(matrices, self.matrices, strict=True)

@@ -24,6 +24,8 @@ from lanewise.ops.precisions import precisions_of
 _CANARY = np.float32(-1234.5)
 _MARGIN = 64
 _PAGE_NOACCESS = 1
+_SHAPES = (1, 3), (7, 3), (9, 3), (16, 3), (37, 3)  # rows, and blocks in each
+_FLOAT_SHAPES = *_SHAPES, (7, 35), (16, 64), (16, 99), (37, 224)  # floats are read in tiles, and then singly
 
 
 def _forbid(address: int) -> None:
@@ -50,8 +52,10 @@ def guarded(array: NDArray[Any], at_end: bool = True) -> NDArray[Any]:
 
 
 def check(format: Format, targets: Sequence[Target], seed: int) -> Report:
-    report, rng, cols = Report("memory", format.name), np.random.default_rng(seed), 3 * format.block
-    for (target, layout), rows, at_end in product(routes(format, targets), (1, 7, 9, 37), (True, False)):
+    report, rng = Report("memory", format.name), np.random.default_rng(seed)
+    shapes = _FLOAT_SHAPES if format.block == 1 else _SHAPES
+    for (target, layout), (rows, blocks), at_end in product(routes(format, targets), shapes, (True, False)):
+        cols = blocks * format.block
         raw = guarded(random_weights(format.name, rows, cols, rng).raw, at_end)
         w = Matrix(raw, format.name, layout, target=target.name)
         packed = check_matrix(w, "w")

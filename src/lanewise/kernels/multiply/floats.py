@@ -27,8 +27,9 @@ def unrolled_tokens(target: Target, layout: Layout) -> int:
 def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: Call) -> None:
     together = max(2, min(4, 2 * target.float_tokens // unrolled)) if unrolled else 4
     if unrolled and isinstance(layout, FloatLayout):
-        # More of a file's rows at once would compete for the same cache sets.
-        together = 1 if layout.mapped else max(2, -(-MOST_PANELS_TOGETHER // unrolled))
+        together = max(2, -(-MOST_PANELS_TOGETHER // unrolled))
+        if layout.mapped:  # more of a file's rows at once would crowd each other out of the cache
+            together = 1 if layout.format.name == "F32" else 2
     count, length, vector = unrolled or call.tokens, span_length(layout.format), target.vector(F32)
     source = Columns(target, layout, call.matrix, (call.begin, call.end), together)
     results = Array(vector, together * (unrolled or MAX_TOKENS))

@@ -57,7 +57,9 @@ class Sums(NamedTuple):
 class Summer:
     def __init__(self, target: Target, layout: BlockLayout, call: Call, count: Index) -> None:
         self.target, self.format, self.call, self.count = target, layout.format, call, count
-        self.reader = Reader(target, layout, call.matrix, Place(call.begin, 0))
+        self.reader = Reader(
+            target, layout, call.matrix, Place(call.begin, 0), once=isinstance(count, int) and count == 1
+        )
         self.encoding = choose_encoding(self.target, self.format)
         self.zero = constant(self.target.vector(I32), 0)
         lone_products = isinstance(count, Value) and self.encoding.run.vectors == 1

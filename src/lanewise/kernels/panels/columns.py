@@ -20,7 +20,7 @@ from lanewise.compiler import (
 )
 from lanewise.formats import FloatFormat, Format
 from lanewise.kernels.panels.encoding import from_zero
-from lanewise.kernels.panels.float_columns import mapped_columns, packed_columns
+from lanewise.kernels.panels.float_columns import MappedColumns, PackedColumns
 from lanewise.kernels.panels.layout import GROUP, STEP, BlockLayout, FloatLayout, Layout
 from lanewise.kernels.panels.reader import Reader
 from lanewise.kernels.panels.sources import Operand, Place
@@ -64,7 +64,7 @@ class Columns:
 
     def _float_spans(self, layout: FloatLayout, first: Value) -> Iterator[Span]:
         panels = [self._panel(first + i) for i in range(self.together)]
-        read = (mapped_columns if layout.mapped else packed_columns)(self.target, layout, self.matrix, panels)
+        read = (MappedColumns if layout.mapped else PackedColumns)(self.target, layout, self.matrix, panels).read
         for number in loop((self.blocks - 1) // STEP + 1):
             length = minimum(self.blocks - number * STEP, STEP)
             yield Span(number, length, partial(read, number * STEP, length))

@@ -1,75 +1,110 @@
 """Columns of several panels of a float format, packed or as a file has them.
 
-Each function gives `read(start, length)`: a loop over those columns that gives each one's index from `start`, and its
-weights by panel.
+Each class has `read(start, length)`: a loop over those columns that gives each one's index from `start`, and its
+weights by panel. Spans must be read in order.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from itertools import product
+from typing import TypeVar
 
-from lanewise.compiler import CACHE_LINE, F32, Index, Target, Value, in_batches, loop, scratch, when
-from lanewise.kernels.panels.floats import UNSIGNED, load_floats, widen
-from lanewise.kernels.panels.layout import STEP, FloatLayout
+from lanewise.compiler import CACHE_LINE, Index, Pointer, Target, Value, in_batches, loop, minimum, scratch, when
+from lanewise.kernels.panels.floats import UNSIGNED, load_floats
+from lanewise.kernels.panels.layout import FloatLayout
 from lanewise.kernels.panels.sources import Operand, Place, mapped_rows
-from lanewise.kernels.panels.transpose import four_columns
+from lanewise.kernels.panels.transpose import store_tile, tile_shape
 
 ColumnLoop = Iterator[tuple[Index, Callable[[int], Value]]]
+T = TypeVar("T")
 _PREFETCH_DISTANCE = 1024  # in each of the panels
+_SKEW = 3 * CACHE_LINE
+_STREAMS = 4
 
 
-def packed_columns(
-    target: Target, layout: FloatLayout, matrix: Operand, panels: Sequence[Value]
-) -> Callable[[Value, Value], ColumnLoop]:
-    size = layout.block_size(target)
-    bodies, run = [matrix.body + panel * matrix.blocks * size for panel in panels], max(2, CACHE_LINE // size)
+class PackedColumns:
+    def __init__(self, target: Target, layout: FloatLayout, matrix: Operand, panels: Sequence[Value]) -> None:
+        self.target, self.kind, self.size = target, layout.format.name, layout.block_size(target)
+        self.bodies = [matrix.body + panel * matrix.blocks * self.size for panel in panels]
 
-    def read(start: Value, length: Value) -> ColumnLoop:
+    def read(self, start: Value, length: Value) -> ColumnLoop:
+        size, run = self.size, max(2, CACHE_LINE // self.size)
         for batch in in_batches(length, run):
-            sources = [body + (start + batch[0]) * size for body in bodies]
-            # With more than four streams, the CPU's own prefetcher does better left alone.
-            wanted = run * size if len(batch) == run and len(panels) <= 4 else 0
+            sources = [body + (start + batch[0]) * size for body in self.bodies]
+            # With more streams, the CPU's own prefetcher does better left alone.
+            wanted = run * size if len(batch) == run and len(sources) <= _STREAMS else 0
             for source, line in product(sources, range(0, wanted, CACHE_LINE)):
                 (source + (_PREFETCH_DISTANCE + line)).prefetch()
             for i, column in enumerate(batch):
-                yield column, lambda panel: load_floats(target, layout.format.name, sources[panel] + i * size)
-
-    return read
+                yield column, lambda panel: load_floats(self.target, self.kind, sources[panel] + i * size)
 
 
-def mapped_columns(
-    target: Target, layout: FloatLayout, matrix: Operand, panels: Sequence[Value]
-) -> Callable[[Value, Value], ColumnLoop]:
-    """Rows a power of two apart compete for one cache set, so each row's part is first copied out, whole."""
-    size, together = layout.format.block_bytes, len(panels)
-    bits, row_size, column_size = UNSIGNED[8 * size], STEP * size, together * layout.block_size(target)
-    copies = scratch(STEP * column_size + 4 * size)
-    # The next panels' rows lie end to end, so they can be fetched as one stream.
-    ahead = matrix.body + (panels[0] + together) * matrix.blocks * layout.block_size(target)
+class MappedColumns:
+    """Tiles are regrouped into a ring on the stack some way ahead of their use, while the chains of FMAs wait.
 
-    def read(start: Value, length: Value) -> ColumnLoop:
-        for index, panel in enumerate(panels):
-            first_row = mapped_rows(target, layout, matrix, Place(panel, start))[0]
-            for lane in loop(target.lanes):
-                row, copy = first_row + lane * matrix.blocks * size, copies + (index * target.lanes + lane) * row_size
-                with when(length >= STEP):
-                    copy.store(row.load(bits[STEP]))
-                with when(length < STEP):
-                    for offset in (column * size for column in loop(length)):
-                        (copy + offset).store((row + offset).load(bits))
+    Rows a power of two apart compete for one cache set, so every other tile's rows are read further ahead.
+    """
 
-        for batch in in_batches(length, 4):
-            for line in range(0, len(batch) * column_size, CACHE_LINE):
-                (ahead + (start + batch[0]) * column_size + line).prefetch()
+    def __init__(self, target: Target, layout: FloatLayout, matrix: Operand, panels: Sequence[Value]) -> None:
+        self.target, self.kind, self.cols = target, layout.format.name, matrix.blocks
+        self.element, self.column_size = UNSIGNED[8 * layout.format.block_bytes], layout.block_size(target)
+        self.first_rows = [mapped_rows(target, layout, matrix, Place(panel, 0))[0] for panel in panels]
+        self.height, self.width = tile_shape(target, self.element)
+        self.tiles = [*product(range(len(panels)), range(0, target.lanes, self.height))]  # a panel and its first lane
+        self.leads = [self.width + i % 2 * _SKEW // self.element.size for i in range(len(self.tiles))]
+        self.ring = 1 << max(self.leads).bit_length()
+        self.rings = [scratch(self.ring * self.column_size) for _ in panels]
 
-            @cache
-            def load(panel: int) -> list[Value]:
-                rows = [
-                    copies + batch[0] * size + (panel * target.lanes + lane) * row_size for lane in range(target.lanes)
-                ]
-                return four_columns(rows, bits[4], lambda loaded: widen(target, layout.format.name, loaded))
+    def read(self, start: Value, length: Value) -> ColumnLoop:
+        width, whole = self.width, length // self.width
+        with when(whole > 0):
+            with when(start.equals(0)):
+                for tile, lead in zip(self.tiles, self.leads, strict=True):
+                    for index in loop(lead // width):
+                        self._regroup(*tile, index * width)
+            for first in (index * width for index in loop(whole)):
+                ahead = self._lines_ahead(start + first)
+                for i in range(width):
+                    for tile, lead in _share([*zip(self.tiles, self.leads, strict=True)], i, width):
+                        self._regroup(*tile, start + first + lead)
+                    for line in _share(ahead, i, width):
+                        line.prefetch()
+                    yield first + i, lambda panel: self._weights(panel, start + first, i)
+        with when(whole * width < length):
+            for column in loop(whole * width, length):
+                for panel in range(len(self.rings)):
+                    for lane in loop(self.target.lanes):
+                        weight = self._in_file(panel, lane, start + column).load(self.element)
+                        self._in_ring(panel, lane, start + column).store(weight)
+                yield column, lambda panel: self._weights(panel, start + column, 0)
 
-            for i, column in enumerate(batch):
-                yield column, lambda panel: load(panel)[i].view(F32)
+    def _in_file(self, panel: int, lane: Index, column: Value) -> Pointer:
+        return self.first_rows[panel] + (lane * self.cols + column) * self.element.size
 
-    return read
+    def _in_ring(self, panel: int, lane: Index, column: Value) -> Pointer:
+        return self.rings[panel] + column % self.ring * self.column_size + lane * self.element.size
+
+    def _weights(self, panel: int, first: Value, offset: int) -> Value:
+        return load_floats(self.target, self.kind, self._in_ring(panel, 0, first) + offset * self.column_size)
+
+    def _regroup(self, panel: int, lane: int, column: Value) -> None:
+        """Where a tile would pass the end of the rows, an earlier one stands in, and is never read."""
+        row = self._in_file(panel, lane, minimum(column, self.cols - self.width)).opaque()
+        rows = [row + i * self.element.size * self.cols for i in range(self.height)]
+        store_tile(self.target, self.element, rows, self._in_ring(panel, lane, column))
+
+    def _lines_ahead(self, column: Value) -> list[Pointer]:
+        """These columns' share of the next panels. A panel's rows lie end to end, so it is fetched as a few streams."""
+        count = len(self.first_rows)
+        streams = max(1, _STREAMS // count)
+        part = self.column_size // streams
+        return [
+            row + ((count * streams + stream) * self.cols + column) * part + line
+            for line in range(0, self.width * part, CACHE_LINE)
+            for stream in range(streams)
+            for row in self.first_rows
+        ]
+
+
+def _share(work: list[T], turn: int, turns: int) -> list[T]:
+    """What falls to this turn, if the work is spread evenly."""
+    return work[-(-turn * len(work) // turns) : -(-(turn + 1) * len(work) // turns)]

@@ -2,21 +2,25 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from lanewise.compiler import I16, U8, U16, Array, Index, Target, Value, constant, loop
-from lanewise.formats import Trits
+from lanewise.compiler import I16, U8, U16, U32, Array, Index, Target, Value, constant, loop
+from lanewise.formats import Codes, Trits
 from lanewise.kernels.panels.codebooks import choose_lookup
 from lanewise.kernels.panels.floats import load_floats, widen
 from lanewise.kernels.panels.layout import BlockLayout
-from lanewise.kernels.panels.sources import MappedSource, Operand, PackedSource, Place
+from lanewise.kernels.panels.regroup import shifted
+from lanewise.kernels.panels.sources import JustInTimeSource, MappedSource, Operand, PackedSource, Place
 from lanewise.kernels.panels.trits import decode_trits
 
 
 class Reader:
     """`open` each block, then call `weights` for its groups in order."""
 
-    def __init__(self, target: Target, layout: BlockLayout, matrix: Operand, first: Place) -> None:
+    def __init__(self, target: Target, layout: BlockLayout, matrix: Operand, first: Place, once: bool = False) -> None:
+        """With `once`, each weight meets one token, so there is little code for each."""
         self.target, self.layout, self.format = target, layout, layout.format
-        self._source = (MappedSource if layout.mapped else PackedSource)(target, layout, matrix)
+        self._unrolled = once and layout.mapped and isinstance(self.format.weights, Codes)
+        source = JustInTimeSource if self._unrolled else MappedSource if layout.mapped else PackedSource
+        self._source = source(target, layout, matrix)
         self.walk = self._source.walk
         if layout.has_indices:
             self._lookup = choose_lookup(target, layout)
@@ -37,7 +41,8 @@ class Reader:
 
     def steps(self) -> Iterable[Index]:
         """A loop over the block's steps."""
-        for step in loop(self.layout.steps) if self.layout.steps > 1 else [0]:
+        steps = self.layout.steps
+        for step in range(steps) if steps == 1 or self._unrolled else loop(steps):
             self._source.prefetch(step)
             yield step
 
@@ -109,6 +114,7 @@ class Reader:
     def weights(self, step: Index, group: int, byte: Mapping[int, int]) -> list[Value]:
         """A group's four vectors of bytes: `byte[code]` for each weight."""
         target, layout = self.target, self.layout
+        self._source.require(step, group)
         differences = {(value - code) % 256 for code, value in byte.items()}
         if isinstance(self.format.weights, Trits):
             codes = [self._digits[(step * layout.groups_in_step + group) * 4 + j] for j in range(4)]
@@ -123,10 +129,9 @@ class Reader:
             if high := layout.high_codes:
                 start = high.at_step(target, self.block, layout.steps, step)
                 low_bits = len(byte).bit_length() - 1 - high.width
-                codes = [
-                    code | (high.read(target, start, 4 * group + j).view(U16) << low_bits).view(U8)
-                    for j, code in enumerate(codes)
-                ]
+                for j in range(4):
+                    stored, shift = high.stored(target, start, 4 * group + j)
+                    codes[j] |= shifted(stored.view(U32), low_bits - shift).view(U8) & len(byte) - (1 << low_bits)
         if len(differences) > 1:
             return [target.translate(vector, 0, byte) for vector in codes]
         return [vector + min(differences) for vector in codes]

@@ -8,72 +8,29 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
 from operator import or_
-from typing import NamedTuple
 
 import numpy as np
 
 from lanewise.compiler import U8, U32, Array, Index, Pointer, Target, Value, loop, new_block
 from lanewise.formats import Bits
+from lanewise.kernels.panels.chunks import choose_chunks
 from lanewise.kernels.panels.codebooks import choose_lookup
 from lanewise.kernels.panels.floats import UNSIGNED
-from lanewise.kernels.panels.layout import BlockLayout, lane_order
-from lanewise.kernels.panels.transpose import four_columns
-
-_CHUNK = 16
+from lanewise.kernels.panels.layout import BlockLayout
 
 
-def move_bits(source: Callable[[int], Value], wanted: Bits) -> Iterator[Value]:
-    """A word for each row of `wanted`, whose bit i is bit `wanted[row, i]` of the source's words; 0 where negative."""
-    for positions in wanted.tolist():
-        masks: dict[tuple[int, int], int] = defaultdict(int)  # bits that travel together take one shift
-        for bit, position in enumerate(positions):
-            if position >= 0:
-                masks[position // 32, bit - position % 32] |= 1 << bit
-        words = {word: source(word) for word in dict(masks.keys())}
-        moved = ((words[word] << up if up > 0 else words[word] >> -up) & mask for (word, up), mask in masks.items())
-        yield reduce(or_, moved)
+def shifted(word: Value, up: int) -> Value:
+    return word << up if up > 0 else word >> -up
 
 
-class _Chunk(NamedTuple):
-    """Sixteen bytes of every row, loaded as four words of its lane: as they are, or in lane order."""
-
-    start: int
-    reordered: bool
-
-    def load(self, rows: Sequence[Pointer]) -> list[Value]:
-        def reorder(vector: Value) -> Value:
-            return (
-                vector.shuffle(lane_order(np.arange(vector.type.length)).ravel().tolist()) if self.reordered else vector
-            )
-
-        return four_columns([row + self.start for row in rows], U8[_CHUNK], reorder)
-
-
-@cache
-def _choose_chunks(layout: BlockLayout) -> tuple[list[_Chunk], Bits]:
-    """The chunks to load, and the layout's bits as positions in them. Each stream takes those that cost it least."""
-    held, chunks = layout.lane_bits.ravel(), list[_Chunk]()
-    wanted = held.copy()
-    aside = np.arange(32 * layout.vectors, len(held))
-    for everywhere in (*(stream.places.ravel() for stream in layout.streams), aside):
-        if not len(places := everywhere[held[everywhere] >= 0]):
-            continue
-        byte, bit = np.divmod(held[places], 8)
-
-        def option(phase: int, reordered: bool) -> tuple[int, list[_Chunk], Bits]:
-            starts = np.clip((byte - phase) // _CHUNK * _CHUNK + phase, 0, layout.format.block_bytes - _CHUNK)
-            distinct, which = np.unique(starts, return_inverse=True)
-            needed = [_Chunk(start, reordered) for start in distinct.tolist()]
-            loaded = [*dict.fromkeys(chunks + needed)]
-            within = (byte - starts) % 4 * 4 + (byte - starts) // 4 if reordered else byte - starts
-            positions = (np.take([*map(loaded.index, needed)], which) * _CHUNK + within) * 8 + bit
-            moves = len(np.unique((places // 32 * 4096 + positions // 32) * 64 + places % 32 - positions % 32))
-            return 3 * moves + (12 + 4 * reordered) * (len(loaded) - len(chunks)), loaded, positions
-
-        phases = {int(byte.min()) % _CHUNK, *(chunk.start % _CHUNK for chunk in chunks)}
-        options = (option(phase, reordered) for phase in sorted(phases) for reordered in (False, True))
-        _, chunks, wanted[places] = min(options, key=lambda found: found[0])
-    return chunks, wanted.reshape(-1, 32)
+def move_bits(source: Callable[[int], Value], wanted: Bits) -> Value:
+    """A word whose bit i is bit `wanted[i]` of the source's words, or 0 where that is negative."""
+    masks: dict[tuple[int, int], int] = defaultdict(int)  # bits that travel together take one shift
+    for bit, position in enumerate(wanted.tolist()):
+        if position >= 0:
+            masks[position // 32, bit - position % 32] |= 1 << bit
+    words = {word: source(word) for word in dict(masks.keys())}
+    return reduce(or_, (shifted(words[word], up) & mask for (word, up), mask in masks.items()))
 
 
 def _renumber(target: Target, layout: BlockLayout, block: Pointer, *, to_file: bool) -> None:
@@ -91,17 +48,30 @@ def _aside_places(target: Target, layout: BlockLayout, aside: Pointer) -> Iterat
         aside += len(number) // 8 * target.lanes
 
 
+def word_mover(
+    target: Target, layout: BlockLayout, rows: Sequence[Pointer], block: Pointer, aside: Pointer
+) -> Callable[[int], None]:
+    """Gives a function that writes one of the layout's `lane_bits`. `rows` has where each lane's row has the block."""
+    (words, wanted), places = choose_chunks(layout), [*_aside_places(target, layout, aside)]
+    load = cache(lambda chunk: chunk.load(rows))
+
+    def move(index: int) -> None:
+        word = move_bits(lambda number: load(words[number][0])[words[number][1]], wanted[index])
+        if index < layout.vectors:
+            (block + index * target.width).store(word)
+        else:
+            place, bits = places[index - layout.vectors]
+            place.store(word.to(UNSIGNED[bits]))
+
+    return move
+
+
 def regroup(target: Target, layout: BlockLayout, rows: Sequence[Pointer], block: Pointer, aside: Pointer) -> None:
-    """`rows` has where each lane's row has the block."""
-    chunks, wanted = _choose_chunks(layout)
-    load = cache(lambda index: chunks[index].load(rows))
-    words = move_bits(lambda word: load(word // 4)[word % 4], wanted)
-    for index in range(layout.vectors):
-        (block + index * target.width).store(next(words))
+    move = word_mover(target, layout, rows, block, aside)
+    for index in range(layout.vectors + len(layout.aside)):
+        move(index)
         if layout.has_indices and not layout.mapped:  # signs move a bit at a time, which is a lot of code
             new_block()
-    for place, bits in _aside_places(target, layout, aside):
-        place.store(next(words).to(UNSIGNED[bits]))
     _renumber(target, layout, block, to_file=False)
 
 
@@ -125,8 +95,8 @@ def write_rows(
     places = np.full(-(-size // 4) * 32, -1)
     places[flat[flat >= 0]] = np.flatnonzero(flat >= 0)
     words = Array(target.vector(U32), len(places) // 32)
-    for index, word in enumerate(move_bits(source, places.reshape(-1, 32))):
-        words[index] = word
+    for index, wanted in enumerate(places.reshape(-1, 32)):
+        words[index] = move_bits(source, wanted)
     for lane in loop(rows):
         destination, column = row(lane), words.start + 4 * lane
         for offset in range(0, size, 4):

@@ -1,11 +1,12 @@
 """Where a reader finds a block: in packed panels, or in a file's own rows, which it regroups as it goes."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from lanewise.compiler import CACHE_LINE, I64, Index, Pointer, Target, Value, Variable, constant, loop, scratch
 from lanewise.kernels.panels.layout import BlockLayout, FloatLayout, Layout
-from lanewise.kernels.panels.regroup import regroup
+from lanewise.kernels.panels.regroup import regroup, word_mover
 
 TAIL_ROWS = CACHE_LINE
 
@@ -36,9 +37,13 @@ class Block(NamedTuple):
 def mapped_rows(target: Target, layout: Layout, matrix: Operand, place: Place) -> list[Pointer]:
     """Where each lane's row has the block."""
     stride = matrix.blocks * layout.format.block_bytes
-    in_body = matrix.body + place.panel * stride * target.lanes
-    start = in_body.unless(matrix.aside.load(I64) <= place.panel, matrix.aside + TAIL_ROWS)
-    return [start + lane * stride + place.block * layout.format.block_bytes for lane in range(target.lanes)]
+    if place.offset is None:
+        in_body = matrix.body + place.panel * stride * target.lanes
+        start = in_body.unless(matrix.aside.load(I64) <= place.panel, matrix.aside + TAIL_ROWS)
+        start += place.block * layout.format.block_bytes
+    else:
+        start = (matrix.body + place.offset).opaque()
+    return [start + lane * stride for lane in range(target.lanes)]
 
 
 def packed_blocks(target: Target, layout: Layout, matrix: Operand) -> Callable[[Index], Block]:
@@ -88,6 +93,9 @@ class PackedSource:
         self._ahead = wanted.vectors
         return block, self._find(following).vectors
 
+    def require(self, step: Index, group: int) -> None:
+        """The open block's codes are about to be read, as far as this group's."""
+
     def prefetch(self, step: Index) -> None:
         """Asks for a step's share of the memory that lies ahead."""
         share = self._stride // self.layout.steps
@@ -100,6 +108,11 @@ class MappedSource(PackedSource):
         super().__init__(target, layout, matrix)
         self._size, self._stride = layout.block_size(target) + CACHE_LINE * 2, layout.format.block_bytes * target.lanes
         self._room, self._turn = scratch(2 * self._size), Variable(constant(I64, 0))
+
+    def walk(self, start: Place, stop: Value) -> Iterator[Place]:
+        first = self.matrix.body.distance_to(mapped_rows(self.target, self.layout, self.matrix, start)[0])
+        for block in loop(start.block, stop):
+            yield Place(start.panel, block, first + (block - start.block) * self.layout.format.block_bytes)
 
     def _slot(self, turn: Index) -> Block:
         return Block(
@@ -123,3 +136,22 @@ class MappedSource(PackedSource):
         turn = self._turn.value
         self._turn.value = turn ^ 1
         return self._slot(turn), self._regroup(following, self._slot(turn ^ 1)).vectors
+
+
+class JustInTimeSource(MappedSource):
+    """Regroups codes as they are needed, so that they stay in registers. The block's steps must be unrolled."""
+
+    def _regroup(self, place: Place, slot: Block) -> Block:
+        layout = self.layout
+        self._move = cache(word_mover(self.target, layout, mapped_rows(self.target, layout, self.matrix, place), *slot))
+        for word in range(layout.codes.bits.size // 32, layout.vectors):
+            self._move(word)
+        self.require(0, 1)  # the floats are used last, so the first two groups' codes go before them
+        for word in range(layout.vectors, layout.vectors + len(layout.aside)):
+            self._move(word)
+        return slot
+
+    def require(self, step: Index, group: int) -> None:
+        assert isinstance(step, int)
+        for word in range(-(-(step * self.layout.groups_in_step + group + 1) * self.layout.codes.width // 2)):
+            self._move(word)
