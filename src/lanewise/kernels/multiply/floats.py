@@ -1,7 +1,8 @@
 """The `float` precision: each row is one chain of FMAs, in column order.
 
 So it takes several panels at once to hide the FMA's latency. With few tokens, a weight is dequantised in a register
-and used at once. With more, a span of columns is dequantised once, and batches of tokens pass over it.
+and used at once. With more, a span of columns is dequantised once, and batches of tokens pass over it. Packed float32
+is passed over where it lies.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,8 @@ from operator import itemgetter
 
 from lanewise.compiler import F32, Array, Index, Pointer, Target, Value, each, in_batches, loop, minimum, when
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call
-from lanewise.kernels.panels.columns import Columns, span_length
+from lanewise.kernels.panels.columns import Columns, Span, span_length
+from lanewise.kernels.panels.float_columns import ColumnLoop
 from lanewise.kernels.panels.layout import FloatLayout, Layout
 
 MOST_PANELS_TOGETHER = 8
@@ -43,15 +45,22 @@ def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: 
         for panel, token in pairs:
             sums[token * panels + panel] = target.fma(weight(panel), activation(token), sums[token * panels + panel])
 
-    def pass_over(staged: Array, panels: int, records: Pointer, columns: Index) -> None:
-        """Every token meets the first `panels` of those that are staged."""
+    def stage(span: Span) -> Callable[[], ColumnLoop]:
+        staged = Array(vector, length * together)
+        for column, weights in span.columns():
+            for panel in range(together):
+                staged[column * together + panel] = weights(panel)
+        return lambda: ((column, staged.after(column * together).reload) for column in loop(span.length))
+
+    def pass_over(columns: Callable[[], ColumnLoop], panels: int, records: Pointer) -> None:
+        """Every token meets the first `panels` of the panels."""
         for tokens in in_batches(count, target.float_tokens * together // panels):
             places = [token * together + panel for token in range(len(tokens)) for panel in range(panels)]
             own, start = results.after(tokens[0] * together), records + tokens[0] * (4 * length)
             sums = Array.of([own[place] for place in places])
             own_records = [start + i * 4 * length for i in range(len(tokens))]
-            for column in loop(columns):
-                add_column(sums, panels, own_records, column, staged.after(column * together).reload)
+            for column, weights in columns():
+                add_column(sums, panels, own_records, column, weights)
             for index, place in enumerate(places):
                 own[place] = sums[index]
 
@@ -64,14 +73,11 @@ def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: 
                 for column, weights in span.columns():
                     add_column(results, together, [records + i * 4 * length for i in range(unrolled)], column, weights)
                 continue
-            staged = Array(vector, length * together)
-            for column, weights in span.columns():
-                for panel in range(together):
-                    staged[column * together + panel] = weights(panel)
+            columns = span.columns if layout.format.name == "F32" and not layout.mapped else stage(span)
             with when(first + 1 < call.end):
-                pass_over(staged, together, records, span.length)
+                pass_over(columns, together, records)
             with when(first + 1 >= call.end):  # a lone panel takes more tokens at once, and its stand-ins none
-                pass_over(staged, 1, records, span.length)
+                pass_over(columns, 1, records)
         finished = Array.of([results[index] for index in range(unrolled * together)]) if unrolled else results
         for token in loop(count):
             for index in loop(minimum(call.end - first, together)):

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from lanewise.compiler import (
     F32,
     I8,
@@ -23,7 +21,6 @@ from lanewise.compiler import (
     in_batches,
     minimum,
     select,
-    table,
 )
 from lanewise.kernels.activations.records import RECORD_SIZE, SCALE, STARTS, SUMS
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call
@@ -153,7 +150,9 @@ class Summer:
         for chunk, weights in self._chunks():
             start = self.zero
             if self.inverts:
-                start = -self._add([self.zero], [table(np.zeros(_CHUNK, np.int8))], 0, 0, weights, one)[0]
+                for vector in weights:  # this sum is small enough for one run
+                    (start,) = vector(iter([(start, self.zero.view(I8))]))
+                start = -target.add_scaled(self.zero, start, one)
             for tokens in in_batches(self.count, self.batch):
                 own = [records + (chunk * self.count + token) * RECORD_SIZE[32] for token in tokens]
                 for part in range(_CHUNK // size):
