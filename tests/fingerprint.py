@@ -17,7 +17,8 @@ from lanewise.ops.precisions import precisions_of
 
 for name, format in FORMATS.items():
     rng, digest = np.random.default_rng(0), hashlib.sha256()
-    weights, x = random_weights(name, 37, 512, rng), rng.standard_normal((15, 512), np.float32)
+    cols = 525 // format.block * format.block  # floats' rows end in part of a tile
+    weights, x = random_weights(name, 37, cols, rng), rng.standard_normal((15, cols), np.float32)
     for layout in layouts_of(format):
         w = lw.Matrix(*weights, layout)
         digest.update(w.to_bytes().tobytes() + (w.dequantize() + 0).tobytes())

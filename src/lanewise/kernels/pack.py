@@ -1,7 +1,7 @@
 """From a file's rows to what kernels read, and back."""
 
 from lanewise.compiler import I64, U8, Kernel, Pointer, Target, Value, constant, loop, minimum, when
-from lanewise.kernels.panels.floats import UNSIGNED
+from lanewise.kernels.panels.floats import bits_of
 from lanewise.kernels.panels.layout import FloatLayout, Layout
 from lanewise.kernels.panels.regroup import regroup, ungroup
 from lanewise.kernels.panels.sources import TAIL_ROWS, Operand, packed_blocks
@@ -43,8 +43,8 @@ def pack(
 def _copy_floats(
     target: Target, layout: FloatLayout, rows: list[Pointer], panel: Pointer, cols: Value, backwards: bool
 ) -> None:
-    """Tile by tile where it can, and otherwise one by one."""
-    element = UNSIGNED[8 * layout.format.block_bytes]
+    """Tile by tile, and what is left one by one. `backwards`, which is rare, has no tiles."""
+    element = bits_of(layout.format.name)
     height, width = tile_shape(target, element)
 
     def in_panel(lane: int, column: Value) -> Pointer:

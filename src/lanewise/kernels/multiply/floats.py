@@ -35,6 +35,7 @@ def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: 
     count, length, vector = unrolled or call.tokens, span_length(layout.format), target.vector(F32)
     source = Columns(target, layout, call.matrix, (call.begin, call.end), together)
     results = Array(vector, together * (unrolled or MAX_TOKENS))
+    in_place = layout.format.name == "F32" and not layout.mapped
 
     def add_column(
         sums: Array, panels: int, records: Sequence[Pointer], column: Index, weights: Callable[[int], Value]
@@ -53,7 +54,7 @@ def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: 
         return lambda: ((column, staged.after(column * together).reload) for column in loop(span.length))
 
     def pass_over(columns: Callable[[], ColumnLoop], panels: int, records: Pointer) -> None:
-        """Every token meets the first `panels` of the panels."""
+        """Every token meets this many of the panels that are read together."""
         for tokens in in_batches(count, target.float_tokens * together // panels):
             places = [token * together + panel for token in range(len(tokens)) for panel in range(panels)]
             own, start = results.after(tokens[0] * together), records + tokens[0] * (4 * length)
@@ -73,7 +74,7 @@ def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: 
                 for column, weights in span.columns():
                     add_column(results, together, [records + i * 4 * length for i in range(unrolled)], column, weights)
                 continue
-            columns = span.columns if layout.format.name == "F32" and not layout.mapped else stage(span)
+            columns = span.columns if in_place else stage(span)
             with when(first + 1 < call.end):
                 pass_over(columns, together, records)
             with when(first + 1 >= call.end):  # a lone panel takes more tokens at once, and its stand-ins none

@@ -1,9 +1,10 @@
 """Chooses what to load from a file's block, so that few shifts and masks are left to give a layout's words."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,13 @@ from lanewise.kernels.panels.layout import BlockLayout
 from lanewise.kernels.panels.transpose import RUN, four_words
 
 Word = tuple[int, ...]  # four of a block's bytes
-Place = tuple[Word, int]  # a word, and a bit in it
+
+
+class Source(NamedTuple):
+    """Where a bit is found."""
+
+    word: Word
+    bit: int
 
 
 class Chunk(NamedTuple):
@@ -46,39 +53,49 @@ class Chunk(NamedTuple):
 
     def load(self, rows: Sequence[Pointer]) -> dict[Word, Value]:
         """Each word, with a row in each lane."""
-        words = (self.words * 4)[:4] if self.shuffles else self._unshuffled
+        words = (self.words * 4)[:4] if self.shuffles else self._unshuffled  # spare places repeat the words
         vectors = four_words([row + self.start for row in rows], [byte - self.start for byte in chain(*words)])
-        return dict(reversed([*zip(words, vectors, strict=True)]))
+        return {word: vectors[words.index(word)] for word in self.words}
 
 
-def _as_they_lie(bits: Iterable[int], phase: int, block_bytes: int) -> list[Place]:
-    """Words of adjacent bytes, which start at `phase`."""
-    starts = ((min(max(bit // 8 - (bit // 8 - phase) % 4, 0), block_bytes - 4), bit) for bit in bits)
-    return [(tuple(range(start, start + 4)), bit - 8 * start) for start, bit in starts]
+def _evenly_spaced(bits: Iterable[int], first: int, spacing: int, block_bytes: int) -> Iterator[Source]:
+    """Words of bytes that lie `spacing` apart, where the block is cut up from byte `first` on, and back from it."""
+    span = 4 * spacing
+    for byte, bit in (divmod(position, 8) for position in bits):
+        start = min(max(byte - (byte - first) % span, 0), block_bytes - span)
+        index, offset = divmod(byte - start, spacing)
+        yield Source(tuple(range(start + offset, start + span, spacing)), 8 * index + bit)
 
 
-def _where_they_go(bits: Sequence[int], places: Sequence[int]) -> list[Place]:
-    """Words in which each byte is already where its bits are wanted."""
-    sources: dict[int, dict[int, None]] = defaultdict(dict)  # of each wanted byte
+def _where_they_go(bits: Sequence[int], places: Sequence[int]) -> Iterator[Source]:
+    """Words in which each byte is already where its bits are wanted.
+
+    A wanted byte may have bits of several. Then one word has the first for each of four bytes, the next the second,
+    and so on. Where a byte has no more, a neighbour's stands in.
+    """
+    givers: dict[int, dict[int, None]] = defaultdict(dict)  # to each wanted byte, in order
     for bit, place in zip(bits, places, strict=True):
-        sources[place // 8][bit // 8] = None
+        givers[place // 8][bit // 8] = None
 
     @cache
-    def word(wanted: int, byte: int) -> Word:
-        layer = [*sources[wanted]].index(byte)
-        found = [[*sources[wanted // 4 * 4 + k]][layer : layer + 1] for k in range(4)]
-        return tuple((own or next(filter(None, found)))[0] for own in found)
+    def word(wanted: int, giver: int) -> Word:
+        turn = [*givers[wanted]].index(giver)
+        four = [[*givers[wanted - wanted % 4 + k]] for k in range(4)]
+        stand_in = next(own[turn] for own in four if turn < len(own))
+        return tuple(own[turn] if turn < len(own) else stand_in for own in four)
 
-    return [
-        (word(place // 8, bit // 8), place % 32 // 8 * 8 + bit % 8) for bit, place in zip(bits, places, strict=True)
-    ]
+    for bit, place in zip(bits, places, strict=True):
+        yield Source(word(place // 8, bit // 8), place % 32 // 8 * 8 + bit % 8)
 
 
-def _with_words(chunks: list[Chunk], words: Iterable[Word], empty: Chunk) -> list[Chunk]:
+def _with_words(chunks: list[Chunk], sources: Iterable[Source], empty: Chunk) -> list[Chunk]:
+    """Each new word joins the first chunk that has room for it."""
     chunks, present = [*chunks], {word for chunk in chunks for word in chunk.words}
-    for word in (word for word in dict.fromkeys(words) if word not in present):
+    for word in dict.fromkeys(word for word, _ in sources if word not in present):
         index = next((i for i, chunk in enumerate(chunks) if chunk.has_room_for(word)), len(chunks))
-        chunks[index : index + 1] = [empty._replace(words=(*[*chunks, empty][index].words, word))]
+        if index == len(chunks):
+            chunks.append(empty)
+        chunks[index] = chunks[index]._replace(words=(*chunks[index].words, word))
     return chunks
 
 
@@ -86,21 +103,25 @@ def _with_words(chunks: list[Chunk], words: Iterable[Word], empty: Chunk) -> lis
 def choose_chunks(layout: BlockLayout) -> tuple[list[tuple[Chunk, Word]], Bits]:
     """The words to load, and the layout's `lane_bits` as positions in them. Each stream takes what costs it least."""
     held, size = layout.lane_bits.ravel(), layout.format.block_bytes
-    chunks, empty, found = list[Chunk](), Chunk(size - RUN), dict[int, Place]()
+    chunks, empty, found = list[Chunk](), Chunk(size - RUN), dict[int, Source]()
     aside = np.arange(32 * layout.vectors, len(held))
     for everywhere in (*(stream.places.ravel() for stream in layout.streams), aside):
         if not (places := sorted(everywhere[held[everywhere] >= 0].tolist())):
             continue
         bits = held[places].tolist()
 
-        def cost(option: list[Place]) -> int:
+        def cost(option: list[Source]) -> float:
+            if not all(map(empty.has_room_for, {word for word, _ in option})):
+                return inf
             moves = {(place // 32, word, place - bit) for place, (word, bit) in zip(places, option, strict=True)}
-            return 3 * len(moves) + sum(chunk.cost for chunk in _with_words(chunks, dict(option), empty))
+            return 3 * len(moves) + sum(chunk.cost for chunk in _with_words(chunks, option, empty))
 
-        phases = {min(bits) // 8 % 4, *(chunk.start % 4 for chunk in chunks)}
-        options = [*(_as_they_lie(bits, phase, size) for phase in sorted(phases)), _where_they_go(bits, places)]
-        best = min((option for option in options if all(map(empty.has_room_for, dict(option)))), key=cost)
-        chunks = _with_words(chunks, dict(best), empty)
+        first = min(bits) // 8
+        phases = sorted({first % 4, *(chunk.start % 4 for chunk in chunks)})
+        options = [_evenly_spaced(bits, phase, 1, size) for phase in phases]
+        options += _evenly_spaced(bits, first, 4, size), _where_they_go(bits, places)
+        best = min(map(list, options), key=cost)
+        chunks = _with_words(chunks, best, empty)
         found.update(zip(places, best, strict=True))
 
     words = [(chunk, word) for chunk in chunks for word in chunk.words]

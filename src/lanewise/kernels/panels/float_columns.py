@@ -1,7 +1,7 @@
 """Columns of several panels of a float format, packed or as a file has them.
 
 Each class has `read(start, length)`: a loop over those columns that gives each one's index from `start`, and its
-weights by panel. Spans must be read in order.
+weights by panel. Spans must be read in order, and all but the last must be whole.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from itertools import product
 from typing import TypeVar
 
 from lanewise.compiler import CACHE_LINE, Index, Pointer, Target, Value, in_batches, loop, minimum, scratch, when
-from lanewise.kernels.panels.floats import UNSIGNED, load_floats
+from lanewise.kernels.panels.floats import bits_of, load_floats
 from lanewise.kernels.panels.layout import FloatLayout
 from lanewise.kernels.panels.sources import Operand, Place, mapped_rows
 from lanewise.kernels.panels.transpose import store_tile, tile_shape
@@ -17,8 +17,8 @@ from lanewise.kernels.panels.transpose import store_tile, tile_shape
 ColumnLoop = Iterator[tuple[Index, Callable[[int], Value]]]
 T = TypeVar("T")
 _PREFETCH_DISTANCE = 1024  # in each of the panels
-_SKEW = 3 * CACHE_LINE
-_STREAMS = 4
+_SKEW = 3 * CACHE_LINE  # between the leads of neighbouring tiles
+_STREAMS = 4  # that are prefetched at once
 
 
 class PackedColumns:
@@ -46,12 +46,15 @@ class MappedColumns:
 
     def __init__(self, target: Target, layout: FloatLayout, matrix: Operand, panels: Sequence[Value]) -> None:
         self.target, self.kind, self.cols = target, layout.format.name, matrix.blocks
-        self.element, self.column_size = UNSIGNED[8 * layout.format.block_bytes], layout.block_size(target)
+        self.element, self.column_size = bits_of(layout.format.name), layout.block_size(target)
         self.first_rows = [mapped_rows(target, layout, matrix, Place(panel, 0))[0] for panel in panels]
         self.height, self.width = tile_shape(target, self.element)
         self.tiles = [*product(range(len(panels)), range(0, target.lanes, self.height))]  # a panel and its first lane
         self.leads = [self.width + i % 2 * _SKEW // self.element.size for i in range(len(self.tiles))]
         self.ring = 1 << max(self.leads).bit_length()
+        assert all(lead % self.width == 0 for lead in self.leads), (
+            "a tile would overwrite weights that are still unread"
+        )
         self.rings = [scratch(self.ring * self.column_size) for _ in panels]
 
     def read(self, start: Value, length: Value) -> ColumnLoop:

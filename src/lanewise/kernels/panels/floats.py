@@ -2,16 +2,20 @@
 
 import numpy as np
 
-from lanewise.compiler import F32, I8, I16, I32, U8, U16, U32, Pointer, Target, Value, select
+from lanewise.compiler import F32, I8, I16, I32, U8, U16, U32, Pointer, Target, Type, Value, select
 from lanewise.formats import FloatKind
 from lanewise.formats.format import FLOAT_BITS
 
 UNSIGNED = {8: U8, 16: U16, 32: U32}
 
 
+def bits_of(kind: FloatKind) -> Type:
+    return UNSIGNED[FLOAT_BITS[kind]]
+
+
 def load_floats(target: Target, kind: FloatKind, source: Pointer) -> Value:
     """One for each lane."""
-    type = UNSIGNED[FLOAT_BITS[kind]][target.lanes]
+    type = bits_of(kind)[target.lanes]
     return widen(target, kind, source.reload(type) if kind == "F32" else source.load(type))
 
 

@@ -16,7 +16,7 @@ class Reader:
     """`open` each block, then call `weights` for its groups in order."""
 
     def __init__(self, target: Target, layout: BlockLayout, matrix: Operand, first: Place, once: bool = False) -> None:
-        """With `once`, each weight meets one token, so there is little code for each."""
+        """`once` says that each weight meets one token. Then mapped codes are unrolled, and regrouped just in time."""
         self.target, self.layout, self.format = target, layout, layout.format
         self._unrolled = once and layout.mapped and isinstance(self.format.weights, Codes)
         source = JustInTimeSource if self._unrolled else MappedSource if layout.mapped else PackedSource
@@ -129,9 +129,10 @@ class Reader:
             if high := layout.high_codes:
                 start = high.at_step(target, self.block, layout.steps, step)
                 low_bits = len(byte).bit_length() - 1 - high.width
+                mask = ((1 << high.width) - 1) << low_bits
                 for j in range(4):
                     stored, shift = high.stored(target, start, 4 * group + j)
-                    codes[j] |= shifted(stored.view(U32), low_bits - shift).view(U8) & len(byte) - (1 << low_bits)
+                    codes[j] |= shifted(stored.view(U32), low_bits - shift).view(U8) & mask
         if len(differences) > 1:
             return [target.translate(vector, 0, byte) for vector in codes]
         return [vector + min(differences) for vector in codes]

@@ -1,7 +1,7 @@
 """Between one block of `lanes` rows, as a file has them, and that block of a panel in the compact layout.
 
 Both directions are the same two moves: every row's 32-bit words go to (or come from) that row's lane, and the bits of
-each lane are permuted as the layout says.
+each lane are permuted as the layout says. Going in, `chunks.py` chooses words that leave little to permute.
 """
 
 from collections import defaultdict

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from lanewise.compiler import CACHE_LINE, I64, Index, Pointer, Target, Value, Variable, constant, loop, scratch
-from lanewise.kernels.panels.layout import BlockLayout, FloatLayout, Layout
+from lanewise.kernels.panels.layout import GROUP, BlockLayout, FloatLayout, Layout
 from lanewise.kernels.panels.regroup import regroup, word_mover
 
 TAIL_ROWS = CACHE_LINE
@@ -144,7 +144,7 @@ class JustInTimeSource(MappedSource):
     def _regroup(self, place: Place, slot: Block) -> Block:
         layout = self.layout
         self._move = cache(word_mover(self.target, layout, mapped_rows(self.target, layout, self.matrix, place), *slot))
-        for word in range(layout.codes.bits.size // 32, layout.vectors):
+        for word in range(layout.codes.bits.size // 32, layout.vectors):  # the streams that follow the codes
             self._move(word)
         self.require(0, 1)  # the floats are used last, so the first two groups' codes go before them
         for word in range(layout.vectors, layout.vectors + len(layout.aside)):
@@ -153,5 +153,6 @@ class JustInTimeSource(MappedSource):
 
     def require(self, step: Index, group: int) -> None:
         assert isinstance(step, int)
-        for word in range(-(-(step * self.layout.groups_in_step + group + 1) * self.layout.codes.width // 2)):
+        bits = (step * self.layout.groups_in_step + group + 1) * GROUP * self.layout.codes.width
+        for word in range(-(-bits // 32)):
             self._move(word)
