@@ -1,5 +1,6 @@
 """A route is one way to compute `x @ w.T`: ours in some layout, or a peer's."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -61,11 +62,11 @@ class OurRoute:
     def prepare(self, inputs: dict[int, NDArray[np.float32]], threads: int) -> None:
         self._products, self._threads = [(inputs[w.shape[1]], w) for w in self.matrices], threads
 
-    def _run(self) -> list[NDArray[np.float32]]:
-        return [linear(x, w, threads=self._threads, precision=self.precision) for x, w in self._products]
-
     def first_result(self) -> NDArray[np.float32]:
-        return self._run()[0]
+        results = (linear(x, w, threads=self._threads, precision=self.precision) for x, w in self._products)
+        first = next(results)
+        deque(results, 0)  # keeping them all would time page faults, which the peers' fixed buffers do not have
+        return first
 
     def kernel(self) -> str:
         """Read from the plans that `linear` recorded for the matrix."""
@@ -74,4 +75,4 @@ class OurRoute:
         return " and ".join(sorted(filter(None, map(multiply.identify, addresses))))
 
     def time(self) -> float:
-        return best_time(self._run)
+        return best_time(self.first_result)
