@@ -26,7 +26,7 @@ from lanewise.runtime import plan
 from lanewise.runtime.scheduler import run_plan
 
 PAGE, LARGE_PAGE = 1 << 12, 1 << 21
-FUNCTION, GFNI_ERROR, TABLES, TABLES_SIZE, FRAMES = 0x600, 0x608, 0x10000, 32 * PAGE, 0x180000
+FUNCTION, GFNI_ERROR, TABLES, TABLES_SIZE, FRAMES = 0x600, 0x608, 0x10000, 128 * PAGE, 0x180000
 GUEST_END = 2 * LARGE_PAGE  # nothing of the host's lies this low
 SETTINGS = """
 cpu: model=tigerlake, reset_on_triple_fault=0
