@@ -1,6 +1,6 @@
 """From a file's rows to what kernels read, and back."""
 
-from lanewise.compiler import I64, U8, Kernel, Pointer, Target, Value, constant, loop, minimum, when
+from lanewise.compiler import U8, Index, Kernel, Pointer, Target, Value, loop, minimum, when
 from lanewise.kernels.panels.floats import bits_of
 from lanewise.kernels.panels.layout import FloatLayout, Layout
 from lanewise.kernels.panels.regroup import regroup, ungroup
@@ -50,17 +50,23 @@ def _copy_floats(
     def in_panel(lane: int, column: Value) -> Pointer:
         return panel + (column * target.lanes + lane) * element.size
 
-    tiles = constant(I64, 0) if backwards else cols // width
+    def one_by_one(start: Index) -> None:
+        for column in loop(start, cols):
+            for lane, row in enumerate(rows):
+                source, destination = (row + column * element.size, in_panel(lane, column))[:: -1 if backwards else 1]
+                destination.store(source.load(element))
+
+    if backwards:
+        one_by_one(0)
+        return
+    tiles = cols // width
     with when(tiles > 0):
         for column in (index * width for index in loop(tiles)):
             for lane in range(0, target.lanes, height):
                 sources = [row + column * element.size for row in rows[lane : lane + height]]
                 store_tile(target, element, sources, in_panel(lane, column))
     with when(tiles * width < cols):
-        for column in loop(tiles * width, cols):
-            for lane, row in enumerate(rows):
-                source, destination = (row + column * element.size, in_panel(lane, column))[:: -1 if backwards else 1]
-                destination.store(source.load(element))
+        one_by_one(tiles * width)
 
 
 @Kernel

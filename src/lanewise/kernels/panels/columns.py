@@ -20,7 +20,7 @@ from lanewise.compiler import (
 )
 from lanewise.formats import FloatFormat, Format
 from lanewise.kernels.panels.encoding import from_zero
-from lanewise.kernels.panels.float_columns import MappedColumns, PackedColumns
+from lanewise.kernels.panels.float_columns import ColumnLoop, MappedColumns, PackedColumns
 from lanewise.kernels.panels.layout import GROUP, STEP, BlockLayout, FloatLayout, Layout
 from lanewise.kernels.panels.reader import Reader
 from lanewise.kernels.panels.sources import Operand, Place
@@ -35,7 +35,7 @@ class Span(NamedTuple):
 
     number: Index
     length: Index
-    columns: Callable[[], Iterator[tuple[Index, Callable[[int], Value]]]]
+    columns: Callable[[], ColumnLoop]
 
 
 class Columns:
@@ -114,7 +114,7 @@ class Columns:
 
             for step in loop(layout.steps):
 
-                def columns() -> Iterator[tuple[Index, Callable[[int], Value]]]:
+                def columns() -> ColumnLoop:
                     for group in loop(layout.groups_in_step):
                         for i, weight in enumerate(group_columns(step * layout.groups_in_step + group)):
                             yield group * GROUP + i, weight

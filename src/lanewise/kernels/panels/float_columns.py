@@ -49,10 +49,10 @@ class MappedColumns:
         self.element, self.column_size = bits_of(layout.format.name), layout.block_size(target)
         self.first_rows = [mapped_rows(target, layout, matrix, Place(panel, 0))[0] for panel in panels]
         self.height, self.width = tile_shape(target, self.element)
-        self.tiles = [*product(range(len(panels)), range(0, target.lanes, self.height))]  # a panel and its first lane
-        self.leads = [self.width + i % 2 * _SKEW // self.element.size for i in range(len(self.tiles))]
-        self.ring = 1 << max(self.leads).bit_length()
-        assert all(lead % self.width == 0 for lead in self.leads), (
+        tiles = product(range(len(panels)), range(0, target.lanes, self.height))  # a panel and its first lane
+        self.leads = {tile: self.width + i % 2 * _SKEW // self.element.size for i, tile in enumerate(tiles)}
+        self.ring = 1 << max(self.leads.values()).bit_length()
+        assert all(lead % self.width == 0 for lead in self.leads.values()), (
             "a tile would overwrite weights that are still unread"
         )
         self.rings = [scratch(self.ring * self.column_size) for _ in panels]
@@ -61,13 +61,13 @@ class MappedColumns:
         width, whole = self.width, length // self.width
         with when(whole > 0):
             with when(start.equals(0)):
-                for tile, lead in zip(self.tiles, self.leads, strict=True):
+                for tile, lead in self.leads.items():
                     for index in loop(lead // width):
                         self._regroup(*tile, index * width)
             for first in (index * width for index in loop(whole)):
                 ahead = self._lines_ahead(start + first)
                 for i in range(width):
-                    for tile, lead in _share([*zip(self.tiles, self.leads, strict=True)], i, width):
+                    for tile, lead in _share([*self.leads.items()], i, width):
                         self._regroup(*tile, start + first + lead)
                     for line in _share(ahead, i, width):
                         line.prefetch()

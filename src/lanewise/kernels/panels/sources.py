@@ -26,7 +26,7 @@ class Operand(NamedTuple):
 class Place(NamedTuple):
     panel: Index
     block: Index
-    offset: Value | None = None  # of its vectors in a packed body, where that is known already
+    offset: Value | None = None  # from the body to its vectors, or to its first row if mapped, where that is known
 
 
 class Block(NamedTuple):
