@@ -1,6 +1,8 @@
 """The kernel cache: object files on disk. It is disposable, so any trouble with it costs only compile time."""
 
 import hashlib
+import inspect
+import linecache
 import os
 import uuid
 from collections.abc import Callable
@@ -13,6 +15,7 @@ import platformdirs
 from lanewise.compiler import llvm
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
+_TRACED_PACKAGES = "compiler", "formats", "kernels"  # what any kernel may call while it is traced
 
 
 def folder() -> Path:
@@ -21,11 +24,18 @@ def folder() -> Path:
 
 @cache
 def _toolchain_digest() -> str:
-    """Changes with any edit to lanewise, and with LLVM's version."""
+    """Changes with any edit to the code that kernels share, and with LLVM's version."""
     digest = hashlib.sha256(repr(llvm.binding().llvm_version_info).encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(source.read_bytes())
+    for package in _TRACED_PACKAGES:
+        for source in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
+            digest.update(source.read_bytes())
     return digest.hexdigest()
+
+
+@cache
+def source_digest(definition: Callable[..., object]) -> str:
+    """Of the file that defines a function or a class, which may lie outside those packages."""
+    return hashlib.sha256("".join(linecache.getlines(inspect.getfile(definition))).encode()).hexdigest()
 
 
 def cached(description: str, build: Callable[[], bytes]) -> bytes:

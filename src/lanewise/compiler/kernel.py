@@ -60,7 +60,8 @@ class Kernel:
         machine = target.machine
         if elf and "linux" not in machine.triple:
             machine = machine._replace(triple=f"{machine.triple.partition('-')[0]}-unknown-linux-gnu")
-        description = repr((self.body.__module__, self.body.__qualname__, target, machine, options))
+        sources = cache.source_digest(self.body), cache.source_digest(type(target))
+        description = repr((self.body.__module__, self.body.__qualname__, sources, target, machine, options))
         return cache.cached(description, lambda: llvm.compile_object(self.trace(target, *options), machine))
 
     def identify(self, address: int) -> str | None:
