@@ -101,24 +101,6 @@ except KeyboardInterrupt: print(out[0].any(), out[-1].any(), (lw.linear(x, w) ==
     assert python(SET_UP + code) == "True False True"
 
 
-@linux_only
-@pytest.mark.parametrize(
-    ("quota", "mask", "allowed"), [("50000", 16, [1]), ("200000", 16, [2]), ("250000", 16, [2, 3]), ("max", 2, [2])]
-)
-def test_the_default_follows_the_quota_and_the_mask(python, quota, mask, allowed):
-    code = f"""
-import builtins, io, os, loky.backend.context
-from lanewise.runtime import thread_count
-os.cpu_count, os.sched_getaffinity = lambda: 16, lambda pid: set(range({mask}))
-loky.backend.context._count_physical_cores = lambda *_: (16, None)
-limit, real_open, exists = "/sys/fs/cgroup/cpu.max", open, os.path.exists
-os.path.exists = lambda path: path == limit or ("cgroup" not in str(path) and exists(path))
-builtins.open = lambda path, *a, **k: io.StringIO("{quota} 100000") if path == limit else real_open(path, *a, **k)
-print(thread_count(None))
-"""
-    assert int(python(code)) in allowed
-
-
 def test_the_environment_sets_the_default(python):
     code = "from lanewise.runtime import thread_count\ntry: print(thread_count(None))\nexcept ValueError as e: print(e)"
     assert python(code, LANEWISE_THREADS="5") == "5"

@@ -4,6 +4,8 @@ import operator
 import os
 from functools import cache
 
+from lanewise.runtime.machine import usable_cores
+
 MAX_THREADS = 1024
 
 
@@ -13,10 +15,7 @@ def _default_count() -> int:
         if not (setting.strip().isdecimal() and 1 <= int(setting) <= MAX_THREADS):
             raise ValueError(f"LANEWISE_THREADS must be a whole number from 1 to {MAX_THREADS}, not {setting!r}")
         return int(setting)
-    import loky
-
-    # loky knows cgroup quotas and the affinity mask. A second thread on one core's vector units gains nothing.
-    return min(int(loky.cpu_count(only_physical_cores=True)), MAX_THREADS)
+    return min(usable_cores(), MAX_THREADS)
 
 
 def thread_count(requested: int | None) -> int:
