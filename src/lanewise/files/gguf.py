@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_right
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -14,12 +15,14 @@ from numpy.typing import NDArray
 
 from lanewise.files.errors import ModelFileError
 from lanewise.files.gguf_header import Header, parse_header
-from lanewise.files.mapping import map_file
+from lanewise.files.mapping import MappedFile, map_file, read
 from lanewise.files.tensor_types import TENSOR_TYPES, TYPE_IDS
 from lanewise.formats import FORMATS
 from lanewise.ops.matrix import Matrix
+from lanewise.runtime import source_check
 
 _DEFAULT_ALIGNMENT = 32
+_USUAL_HEADER = 16 << 20  # room for a vocabulary of 260,000 tokens, with its merges
 _FIRST_CONTESTED_TYPE = 40  # from here on, forks of llama.cpp give the same ids other layouts
 
 
@@ -34,20 +37,21 @@ class Tensor:
 
 
 class GGUFFile:
-    """Only the header is read when it opens. A tensor's pages are read when they are used."""
+    """Only its start is read when it opens. A tensor's pages are read when they are used."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         data = map_file(self.path)
+        self._bytes: NDArray[np.uint8] | None = np.frombuffer(data, np.uint8)
+        start = read(self._bytes[:_USUAL_HEADER]).tobytes()
         try:
-            header = parse_header(data)
+            header = _parse(start, data)
             tensors = _locate_tensors(header, len(data))
         except ModelFileError as error:
             raise ModelFileError(f"cannot open {self.path}: {error}") from None
         self.version, self._header_size = header.version, header.size
         self.metadata: Mapping[str, Any] = MappingProxyType(header.metadata)
         self.tensors: Mapping[str, Tensor] = MappingProxyType(tensors)
-        self._bytes: NDArray[np.uint8] | None = np.frombuffer(data, np.uint8)
 
     def __repr__(self) -> str:
         return f"<GGUFFile {str(self.path)!r}, {len(self.tensors)} tensors>"
@@ -65,11 +69,12 @@ class GGUFFile:
     def _open_bytes(self) -> NDArray[np.uint8]:
         if self._bytes is None:
             raise ValueError(f"{self.path} is closed")
+        source_check(self._bytes)()
         return self._bytes
 
     def header(self) -> bytes:
         """The file up to the tensors' data."""
-        return self._open_bytes()[: self._header_size].tobytes()
+        return read(self._open_bytes()[: self._header_size]).tobytes()
 
     def raw(self, name: str) -> NDArray[np.uint8]:
         """A read-only view of a tensor's bytes: `[..., rows, row_bytes]`."""
@@ -98,12 +103,19 @@ class GGUFFile:
             )
         if raw.ndim not in (2, 3):
             raise ValueError(f"the tensor {name!r} has shape {tensor.shape}, so it is not a matrix or a stack of them")
-        return Matrix(raw, tensor.format, layout, target=target)
+        return Matrix(raw if layout == "mapped" else read(raw), tensor.format, layout, target=target)
 
 
 def open_gguf(path: str | os.PathLike[str]) -> GGUFFile:
     """Opens a GGUF file of version 2 or 3. A bad one raises `ModelFileError`."""
     return GGUFFile(path)
+
+
+def _parse(start: bytes, whole: MappedFile | bytes) -> Header:
+    """From the copy of the file's start if that will do: nobody can cut it short."""
+    with suppress(ModelFileError):
+        return parse_header(start)
+    return parse_header(start if len(start) == len(whole) else whole)
 
 
 def _locate_tensors(header: Header, file_size: int) -> dict[str, Tensor]:

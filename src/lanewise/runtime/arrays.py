@@ -1,6 +1,7 @@
 """NumPy arrays as the memory that kernels work on."""
 
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_void_p
 from typing import Any
@@ -23,6 +24,19 @@ def as_array(given: Any) -> NDArray[Any]:
     """`np.asarray`, which also takes another framework's array on the CPU, without a copy."""
     speaks_only_dlpack = hasattr(given, "__dlpack__") and not hasattr(given, "__array__")
     return np.from_dlpack(given) if speaks_only_dlpack else np.asarray(given)
+
+
+def owner(array: NDArray[Any]) -> object:
+    """The object whose memory it views: an array, bytes or a mapped file, say."""
+    source: Any = array
+    while isinstance(source, np.ndarray) and source.base is not None:
+        source = source.base
+    return source.obj if isinstance(source, memoryview) else source
+
+
+def source_check(array: NDArray[Any]) -> Callable[[], None]:
+    """For a view of a model's file, a quick call that raises if the file has changed. For others, it does nothing."""
+    return getattr(owner(array), "check", lambda: None)
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
