@@ -272,7 +272,7 @@ def test_only_the_ray_option_needs_ray(python, model, output):
 def test_a_vast_line_is_refused_from_its_start(batch, options):
     status, data = batch(jsonl({"prompt": "the user " * 500_000}, {"prompt": "Hello you"}), *DRAWN, *options)
     vast, small = records(data)
-    assert status and "4,500,000 characters" in vast["error"] and "error" not in small
+    assert status and "or more tokens do not fit" in vast["error"] and "error" not in small
 
 
 def test_a_job_keeps_one_date_for_a_template_that_asks(batch, tmp_path):

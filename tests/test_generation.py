@@ -1,3 +1,8 @@
+import ctypes
+import json
+import pickle
+import platform
+
 import numpy as np
 import pytest
 import tiny
@@ -44,7 +49,7 @@ def passes(monkeypatch):
 
 
 def test_greedy_text_follows_the_logits(endless):
-    expected = endless.detokenize(greedy(endless, endless.tokenize("Hello"), 80))
+    expected = endless.detokenize(greedy(endless, endless.tokenize("Hello"), 80), special=True)
     assert text(endless, "Hello", max_tokens=80) == expected
     assert text(endless, "Hello", max_tokens=0) == ""
     stop = expected[30:33]
@@ -58,7 +63,7 @@ def test_either_end_stops_and_is_not_shown(end, tiny_file, tmp_path):
     architecture, metadata, tensors = tiny.gguf_parts("llama")
     tensors["output.weight"][[end, following[5]]] = tensors["output.weight"][[following[5], end]]
     model = lw.load(tiny.write_gguf(tmp_path / "ends.gguf", architecture, metadata, tensors))
-    assert text(model, "Hello") == model.detokenize(following[: following.index(following[5])])
+    assert text(model, "Hello") == model.detokenize(following[: following.index(following[5])], special=True)
 
 
 def test_a_conversation_feeds_only_what_is_new(model, passes):
@@ -185,6 +190,14 @@ def test_a_seed_repeats_and_no_seed_does_not(endless):
         ("a", {"top_p": 1.5}, ValueError, "top_p must be from 0 to 1"),
         ("a", {"max_tokens": 2.5}, TypeError, "max_tokens must be an integer"),
         ("a", {"stop": [""]}, ValueError, "cannot be empty"),
+        ("a", {"stop": [301]}, ValueError, "token 301 is outside"),
+        ("a", {"stop": [1.5]}, TypeError, "a str or a token id"),
+        ("a", {"schema": "{}"}, TypeError, "schema must be"),
+        ("a", {"schema": {"type": "fruit"}}, ValueError, "schema .*fruit"),
+        ("a", {"schema": {"type": "array", "uniqueItems": True}}, ValueError, "schema .*uniqueItems"),
+        ("a", {"schema": {"const": {1}}}, ValueError, "schema is not JSON"),
+        ("a", {"tools": []}, TypeError, "unknown option 'tools'.*go with messages"),
+        (HELLO, {"special": True}, ValueError, "special is for a text"),
         ("a", {"temprature": 1}, TypeError, "temprature"),
         ("a", {"draft": "guess"}, ValueError, "draft must be"),
     ],
@@ -213,15 +226,16 @@ def test_ties_in_a_large_vocabulary_go_to_the_lower_ids(options, expected):
     assert min(map(draws.count, expected)) > 0.75 * 600 / len(expected)
 
 
-def test_a_vast_prompt_is_refused_from_its_start(model, monkeypatch):
-    lengths, encode = [], model.tokenizer.encode
-    monkeypatch.setattr(
-        model.tokenizer, "encode", lambda text, **rest: lengths.append(len(text)) or encode(text, **rest)
-    )
-    for prompt in "a b " * 10**6, [{"role": "user", "content": "a b " * 10**6}]:
-        with pytest.raises(lw.ContextError, match="4,000,000 characters"):
-            model.generate(prompt)
-    assert max(lengths) < 10_000
+VAST = "a b " * 10**6
+
+
+@pytest.mark.parametrize("role", [None, "system", "user", "assistant"])
+def test_a_vast_prompt_is_refused_from_its_start(model, role, monkeypatch):
+    lengths, split = [], model.tokenizer._split
+    monkeypatch.setattr(model.tokenizer, "_split", lambda text: lengths.append(len(text)) or split(text))
+    with pytest.raises(lw.ContextError, match="or more tokens do not fit in the context of 512"):
+        model.generate([{"role": role, "content": VAST}, *HELLO] if role else VAST)
+    assert max(lengths) < 50_000
 
 
 def test_a_broken_draft_changes_nothing(endless, tmp_path):
@@ -231,6 +245,102 @@ def test_a_broken_draft_changes_nothing(endless, tmp_path):
     assert text(endless, "Hello", max_tokens=9, draft=draft) == text(endless, "Hello", max_tokens=9)
 
 
-def test_an_unknown_option_is_named(model):
-    with pytest.raises(TypeError, match=r"unknown option 'tools': the options are max_tokens, .*tokenize_chat"):
-        model.chat([{"role": "user", "content": "Hello"}], tools=[])
+def with_metadata(folder, metadata, **arguments):
+    architecture, usual, tensors = tiny.gguf_parts("llama")
+    path = tiny.write_gguf(folder / "changed.gguf", architecture, usual | metadata, tensors, lambda _: "Q8_0")
+    return lw.load(path, **arguments)
+
+
+@pytest.mark.parametrize("stop", ["<|im_start|>", tiny.TOKENS.index("<|im_start|>"), np.int32([7, 299])])
+def test_a_control_token_is_shown_and_can_be_a_stop(model, stop):
+    before, marker, _ = text(model, "Hello", max_tokens=80).partition("<|im_start|>")
+    assert marker and text(model, "Hello", max_tokens=80, stop=stop) == before
+
+
+def test_a_text_that_has_been_through_the_template(model):
+    framed, expected = model.detokenize(model.tokenize_chat(HELLO), special=True), text(model, HELLO, max_tokens=9)
+    assert text(model, framed, special=True, max_tokens=9) == expected != text(model, framed, max_tokens=9)
+    assert model.generate_many([framed], special=True, max_tokens=9) == [expected]
+    assert [*model.generate_each([(framed, {"special": True, "max_tokens": 9})])] == [(expected, None)]
+
+
+def test_scoring_a_conversation_opens_no_reply(model):
+    both = [*HELLO, {"role": "assistant", "content": "Hello"}]
+    tokens = model.tokenize_chat(both, add_generation_prompt=False)
+    assert model.log_probabilities(both).tolist() == model.log_probabilities(tokens).tolist()
+    assert len(model.logits(both)) == len(model.hidden_states(both)) == len(tokens)
+    assert len(model.logits(HELLO)) == len(model.tokenize_chat(HELLO)), "the last row is for the reply"
+
+
+def test_an_eos_that_the_file_asks_for_ends_a_text_but_not_a_prompt(model, tmp_path):
+    ending = with_metadata(tmp_path, {"tokenizer.ggml.add_eos_token": True})
+    assert ending.tokenize("Hello") == [*model.tokenize("Hello"), tiny.EOS]
+    assert len(ending.log_probabilities("Hello")) == 1
+    assert ending.tokenize_chat(HELLO) == model.tokenize_chat(HELLO)
+    assert text(ending, "Hello", max_tokens=9) == text(model, "Hello", max_tokens=9)
+
+
+def test_a_model_samples_as_its_file_says(model, tmp_path):
+    stored = {"temp": 0.6, "top_k": 20, "penalty_repeat": 1.5}
+    own = with_metadata(tmp_path, {f"general.sampling.{key}": value for key, value in stored.items()})
+    defaults, short = (
+        {"temperature": 0.6, "top_k": 20, "top_p": 1, "min_p": 0, "repetition_penalty": 1.5},
+        {"max_tokens": 30, "seed": 1},
+    )
+    assert own.defaults == pickle.loads(pickle.dumps(own)).defaults == defaults
+    assert text(own, "Hello", **short) == text(model, "Hello", **short, **defaults) != text(model, "Hello", **short)
+    assert text(own, "Hello", top_k=3, **short) == text(model, "Hello", **short, **defaults | {"top_k": 3})
+    assert text(own, "Hello", temperature=0, **short) == text(model, "Hello", **short)
+
+
+def test_an_unusable_default_can_be_overridden(tmp_path):
+    model = with_metadata(tmp_path, {"general.sampling.top_p": 95.0})
+    with pytest.raises(lw.ModelFileError, match=r"own default is unusable.*top_p"):
+        model.generate("Hello")
+    assert text(model, "Hello", top_p=0.95, max_tokens=3, seed=0)
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"town": {"enum": ["Oslo", "Tromsø"]}, "note": {"type": "string", "maxLength": 20}},
+    "required": ["town", "note"],
+    "additionalProperties": False,
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 3, "seed": 1}, {"temperature": 1, "top_k": 50, "seed": 2}])
+def test_a_reply_follows_its_schema_whatever_is_guessed(model, options, tiny_file):
+    reply = text(model, HELLO, schema=SCHEMA, **options)
+    found = json.loads(reply)
+    assert [*found] == ["town", "note"] and found["town"] in ("Oslo", "Tromsø") and len(found["note"]) <= 20
+    for draft in "lookup", lw.load(tiny_file("llama")):
+        assert model.generate_many([HELLO] * 2, schema=SCHEMA, draft=draft, **options) == [reply] * 2
+
+
+def test_a_reply_may_end_wherever_its_schema_could(model):
+    schema = {"type": "integer", "minimum": 10, "maximum": 99999}
+    numbers = [int(text(model, "Hello", schema=schema, temperature=9, seed=seed)) for seed in range(20)]
+    assert 10 <= min(numbers) < 10000 <= max(numbers) <= 99999
+
+
+def test_a_repr_has_the_formats_that_the_matrices_really_have(tiny_file, tmp_path):
+    assert "llama, F32, " in repr(lw.load(tiny_file("llama")))
+    assert "llama, Q8_0, " in repr(lw.load(tiny_file("llama"), quantize="Q4_K")), "its rows are too short"
+    assert "88.4% Q4_K + 11.6% Q8_0" in repr(lw.load(tiny_file("wide"), quantize="Q4_K"))
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="the constants are glibc's")
+@pytest.mark.parametrize("mode", [1, 2, 3])
+def test_the_callers_rounding_mode_changes_nothing_and_is_kept(tiny_file, mode):
+    def results():
+        model = lw.load(tiny_file("qwen2"))
+        drawn = text(model, "Hello", max_tokens=20, temperature=0.7, repetition_penalty=1.1, seed=1)
+        return model.log_probabilities(range(99)).tobytes(), model.logits(range(9)).tobytes(), drawn
+
+    expected, libc, mode = results(), ctypes.CDLL(None), mode << (10 if platform.machine() == "x86_64" else 22)
+    assert libc.fesetround(mode) == 0
+    try:
+        found, after = results(), libc.fegetround()
+    finally:
+        libc.fesetround(0)
+    assert (found, after) == (expected, mode)

@@ -359,7 +359,7 @@ def test_bad_messages(messages, error, message):
 
 @BOTH
 def test_characters_split_at_every_byte(tokenizer):
-    tokens = tokenizer.encode("你🦙")
+    tokens = tokenizer.encode("你🦙", bos=False)
     assert [piece for piece in streamed(TextStream(tokenizer), tokens) if piece] == ["你", "🦙"]
     for end in range(len(tokens)):
         assert "".join(streamed(TextStream(tokenizer), tokens[:end])) == tokenizer.decode(tokens[:end])
@@ -369,7 +369,8 @@ def test_characters_split_at_every_byte(tokenizer):
 @given(prompt=TEXTS, data=st.data())
 def test_a_stream_continues_its_prompt(tokenizer, prompt, data):
     after, tokens = tokenizer.encode(prompt), data.draw(st.lists(st.integers(0, tokenizer.size)))
-    assert prompt + "".join(streamed(TextStream(tokenizer, after=after), tokens)) == tokenizer.decode(after + tokens)
+    before, whole = (tokenizer.decode(each, special=True) for each in (after, after + tokens))
+    assert before + "".join(streamed(TextStream(tokenizer, after=after), tokens)) == whole
 
 
 def test_a_leading_space_is_text_only_after_text():

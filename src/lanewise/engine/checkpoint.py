@@ -22,7 +22,7 @@ class Checkpoint(NamedTuple):
     settings: Mapping[str, Any]
     tensors: Mapping[str, Stored]
     is_gguf: bool
-    tokenizer: Callable[[], Tokenizer] | None
+    tokenizer: Callable[..., Tokenizer] | None  # takes chat_template and pretokenizer
     text_files: Mapping[str, bytes]  # that the tokenizer is made from: a GGUF file's HEADER, or a folder's files
 
 

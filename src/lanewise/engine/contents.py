@@ -52,11 +52,11 @@ def restore(saved: Mapping[str, Any]) -> Checkpoint:
     )
 
 
-def _tokenizer(files: Mapping[str, bytes]) -> Tokenizer:
+def _tokenizer(files: Mapping[str, bytes], **choices: str | None) -> Tokenizer:
     if HEADER in files:
-        return tokenizer_from_gguf(parse_header(files[HEADER]).metadata)
+        return tokenizer_from_gguf(parse_header(files[HEADER]).metadata, **choices)
     with TemporaryDirectory() as folder:
         for name, content in files.items():
             (path := Path(folder, name)).parent.mkdir(exist_ok=True)
             path.write_bytes(content)
-        return tokenizer_from_folder(Path(folder))
+        return tokenizer_from_folder(Path(folder), **choices)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from math import prod
 from numbers import Integral
-from typing import Any, Literal
+from types import MappingProxyType
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,37 +19,50 @@ from lanewise.engine.checkpoint import Checkpoint
 from lanewise.engine.contents import Contents, restore
 from lanewise.engine.generation.batching import Outcome, Runner, in_order, run_replies, text_of
 from lanewise.engine.generation.drafts import Draft, DraftModel, Lookup
-from lanewise.engine.generation.options import Options, check_number, options_from
+from lanewise.engine.generation.options import GREEDY, NAMES, check_number, split_options
 from lanewise.engine.generation.reply import ContextError, Reply
 from lanewise.engine.generation.sampling import Sampler
 from lanewise.engine.network import Feed, History, Network
+from lanewise.engine.rounding import rounding_to_nearest
 from lanewise.engine.settings import Settings
 from lanewise.engine.softmax import log_probabilities
 from lanewise.engine.storage import Storage
-from lanewise.engine.weights import Weights
+from lanewise.engine.weights import Held, Weights
 from lanewise.files.errors import ModelFileError
 from lanewise.runtime import as_array, thread_count
 from lanewise.text import Tokenizer
+from lanewise.text.messages import check_conversation, ends_with_reply
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | NDArray[np.integer] | Messages
-_CHARACTERS_TO_TRY = 16  # for each token of the context
+_COUNTED_PAST_CONTEXT = 4096  # tokens; an error says how long a prompt is, unless finding out would be slow
 _PROBE = "def f(x):\n    return 'Größe: 1234' # 你好"  # two vocabularies that agree on this are taken to be the same
 
 
 class Model:
     """A language model. Several Python threads may use one at once."""
 
+    @rounding_to_nearest()
     def __init__(
-        self, source: str, checkpoint: Checkpoint, storage: Storage, context: int | None, threads: int | None
+        self,
+        source: str,
+        checkpoint: Checkpoint,
+        storage: Storage,
+        context: int | None,
+        threads: int | None,
+        chat_template: str | None = None,
+        pretokenizer: str | None = None,
     ) -> None:
+        self._text_choices = choices = {"chat_template": chat_template, "pretokenizer": pretokenizer}
+        if not checkpoint.tokenizer and (given := [name for name, value in choices.items() if value is not None]):
+            raise ValueError(f"{source} has no tokenizer, so it has no use for {given[0]}")
         architecture, is_gguf = checkpoint.architecture, checkpoint.is_gguf
         settings, weights = Settings(checkpoint.settings), Weights(checkpoint.tensors, storage)
         try:
             layers, longest = architecture(settings, weights, is_gguf).layers(), settings.count("context_length")
             settings.refuse_unread()
             weights.refuse_unused()
-            self._tokenizer = checkpoint.tokenizer() if checkpoint.tokenizer else None
+            self._tokenizer = checkpoint.tokenizer(**choices) if checkpoint.tokenizer else None
         except ModelFileError as error:
             raise ModelFileError(f"cannot run {source}: {error}") from None
         if context is not None and context > longest:
@@ -62,16 +77,22 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the whole model, so it needs none of the files."""
-        return self._contents.save() | {"source": self.source, "context": self.context, "threads": self._asked_threads}
+        chosen = {"source": self.source, "context": self.context, "threads": self._asked_threads}
+        return self._contents.save() | chosen | self._text_choices
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         checkpoint, storage = restore(saved), Storage(choose_target(), thread_count(saved["threads"]), None)
-        Model.__init__(self, saved["source"], checkpoint, storage, saved["context"], saved["threads"])
+        choices = saved.get("chat_template"), saved.get("pretokenizer")
+        Model.__init__(self, saved["source"], checkpoint, storage, saved["context"], saved["threads"], *choices)
 
     def __repr__(self) -> str:
-        return (
-            f"<Model {self.source!r}: {self.architecture}, {self.nbytes / 1e6:,.0f} MB, {self.layout}, {self.target}>"
-        )
+        weights = f"{_formats(self._contents.tensors.values())}, {self.nbytes / 1e6:,.0f} MB"
+        return f"<Model {self.source!r}: {self.architecture}, {weights}, {self.layout}, {self.target}>"
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """What this model's files ask for as temperature, top_k, top_p, min_p and repetition_penalty."""
+        return MappingProxyType(GREEDY | (self._tokenizer.sampling if self._tokenizer else {}))
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -79,13 +100,40 @@ class Model:
             raise ValueError(f"{self.source} has no tokenizer, so it can only score token ids")
         return self._tokenizer
 
-    def tokenize(self, text: str, *, bos: bool | None = None, special: bool = False) -> list[int]:
-        """Starts with a BOS if the model wants one. Text that spells a control token stays text, unless `special`."""
-        return self.tokenizer.encode(text, bos=bos, special=special)
+    def tokenize(
+        self, text: str, *, bos: bool | None = None, eos: bool | None = None, special: bool = False
+    ) -> list[int]:
+        """With the BOS and EOS that the model wants. The spelling of a control token stays text, unless `special`."""
+        return self.tokenizer.encode(text, bos=bos, eos=eos, special=special)
 
     def tokenize_chat(self, messages: Messages, **variables: Any) -> list[int]:
         """A conversation through the chat template, which also gets `variables`, such as `tools`."""
         return self.tokenizer.encode_chat(messages, **variables)
+
+    def prompt_tokens(
+        self, prompt: Prompt, *, finished: bool = False, special: bool = False, **variables: Any
+    ) -> list[int]:
+        """Any prompt's tokens. One that does not fit raises `ContextError`, without all of it being tokenised.
+
+        One that is `finished` is to be scored, so it does not open a reply.
+        """
+        most, tokens = self.context + _COUNTED_PAST_CONTEXT, prompt
+        if _is_chat(prompt):
+            if special:
+                raise ValueError("special is for a text: in messages, the chat template supplies the control tokens")
+            closed: dict[str, Any] = {"add_generation_prompt": False} if finished else {}
+            tokens = self.tokenizer.encode_chat(prompt, most=most, **closed, **variables)
+        elif variables:
+            raise TypeError(
+                f"unknown option {next(iter(variables))!r}: the options are {', '.join(NAMES)} and special. "
+                "A chat template's variables, such as tools, go with messages"
+            )
+        elif isinstance(prompt, str):
+            tokens = self.tokenizer.encode(prompt, eos=None if finished else False, special=special, most=most)
+        if len(ids := self._check_ids(tokens)) > self.context:
+            count = f"{most:,} or more" if len(ids) == most else f"{len(ids):,}"
+            raise ContextError(f"{count} tokens do not fit in the context of {self.context:,}")
+        return ids
 
     def detokenize(self, tokens: ArrayLike, *, special: bool = False) -> str:
         """Control tokens are left out, unless `special`."""
@@ -93,18 +141,19 @@ class Model:
 
     def logits(self, tokens: Prompt) -> NDArray[np.float32]:
         """`[len(tokens), vocabulary]`: row i is for the token that follows token i."""
-        return self._each_position(self._tokens(tokens), self.vocabulary, None)
+        return self._each_position(tokens, self.vocabulary, None)
 
     def hidden_states(self, tokens: Prompt, layer: int = -1) -> NDArray[np.float32]:
         """`[len(tokens), size]`, numbered as in transformers: 0 is the embeddings, and the last is after the norm."""
         blocks = len(self._network.layers.blocks)
         check_number("layer", layer, Integral, -blocks - 1, blocks)
-        return self._each_position(self._tokens(tokens), self._network.size, int(layer) % (blocks + 1))
+        return self._each_position(tokens, self._network.size, int(layer) % (blocks + 1))
 
+    @rounding_to_nearest()
     def log_probabilities(self, tokens: Prompt, first: int = 1) -> NDArray[np.float32]:
         """The natural logarithm of the probability of each of `tokens[first:]`, given those before it."""
         first = check_number("first", first, Integral, 1)
-        ids, network, parts = self._tokens(tokens), self._network, [np.empty(0, np.float32)]
+        ids, network, parts = self.prompt_tokens(tokens, finished=True), self._network, [np.empty(0, np.float32)]
         for start, feed in self._feeds(ids[:-1] if first < len(ids) else [], first - 1):
             stop = start + len(feed.tokens) + 1
             wanted = ids[stop - feed.outputs : stop]
@@ -120,14 +169,18 @@ class Model:
             prompt: text, token ids, or messages as for `chat`.
             draft: where guesses at the next tokens come from: "lookup" for the text so far, or a smaller model with
                 the same vocabulary. It changes the speed, and never the text.
-            options: max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed and stop.
+            options: max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed, stop and schema. With
+                `special=True`, the control tokens that a text spells are read as such.
         """
-        return text_of(self._runner(1, draft)([self._reply(prompt, options_from(options))]))
+        return text_of(self._runner(1, draft)([self._reply(prompt, options)]))
 
     def chat(self, messages: Messages, **options: Any) -> Iterator[str]:
-        """`generate`, for the next turn after messages such as `{"role": "user", "content": "Hello"}`."""
-        self.refuse_if_vast(messages)
-        return self.generate(self.tokenize_chat(messages), **options)
+        """`generate`, for the next turn after messages such as `{"role": "user", "content": "Hello"}`.
+
+        It also takes tools, documents, chat_template, continue_final_message and the template's own variables.
+        """
+        check_conversation(messages)
+        return self.generate(messages, **options)
 
     def generate_many(
         self,
@@ -140,10 +193,10 @@ class Model:
         """Each prompt's text, just as `generate` gives it, with up to `batch` of them in each pass."""
         if isinstance(prompts, str):
             raise TypeError("prompts must be a list of prompts, not one str")
-        checked, requests = options_from(options), []
+        (checked, reading), requests = split_options(options), []
         for index, prompt in enumerate(prompts):
             try:
-                requests.append((self._prompt(prompt), vars(checked)))
+                requests.append((self._prompt(prompt, reading), vars(checked)))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"prompt {index}: {error}") from None
         outcomes = list(self.generate_each(requests, batch=batch, draft=draft))
@@ -166,19 +219,7 @@ class Model:
         It reads the requests as it needs them, and gives their outcomes in order.
         """
         check_number("batch", batch, Integral, 1)
-        return in_order(
-            requests, lambda prompt, options: self._reply(prompt, options_from(options)), self._runner(batch, draft)
-        )
-
-    def refuse_if_vast(self, prompt: object) -> None:
-        """Raises `ContextError` if the start alone of a text is far too long: tokenising all of a huge one is slow."""
-        enough = _CHARACTERS_TO_TRY * self.context
-        match prompt:
-            case str(text) | [*_, {"content": str(text)}]:  # a template may leave out parts of earlier messages
-                if len(text) > 2 * enough and len(self.tokenize(text[:enough])) > 2 * self.context:
-                    raise ContextError(
-                        f"a text of {len(text):,} characters does not fit in the context of {self.context:,}"
-                    )
+        return in_order(requests, self._reply, self._runner(batch, draft))
 
     def _check_ids(self, tokens: Any) -> list[int]:
         ids = as_array(tokens)
@@ -191,16 +232,6 @@ class Model:
             raise ValueError(f"token {outside[0]} is outside the vocabulary of {self.vocabulary:,}")
         return list(ids.tolist())
 
-    def _tokens(self, prompt: Any) -> list[int]:
-        self.refuse_if_vast(prompt)
-        if isinstance(prompt, str):
-            prompt = self.tokenize(prompt)
-        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            prompt = self.tokenize_chat(prompt)
-        if len(ids := self._check_ids(prompt)) > self.context:
-            raise ContextError(f"{len(ids):,} tokens do not fit in the context of {self.context:,}")
-        return ids
-
     def _feeds(self, ids: list[int], first_output: int) -> Iterator[tuple[int, Feed]]:
         """A new sequence, a pass at a time, each with its position."""
         history, batch = self._network.new_history(), self._network.batch
@@ -209,25 +240,30 @@ class Model:
             piece = ids[start : start + batch]
             yield start, Feed(history, piece, min(max(start + len(piece) - first_output, 0), len(piece)))
 
-    def _each_position(self, ids: list[int], size: int, depth: int | None) -> NDArray[np.float32]:
+    @rounding_to_nearest()
+    def _each_position(self, prompt: Prompt, size: int, depth: int | None) -> NDArray[np.float32]:
+        awaits_reply = _is_chat(prompt) and not ends_with_reply(prompt)
+        ids = self.prompt_tokens(prompt, finished=not awaits_reply)
         out = np.empty((len(ids), size), np.float32)
         for start, feed in self._feeds(ids, 0):
             self._network.forward([feed], depth, out[start:])
         return out
 
-    def _prompt(self, prompt: Prompt) -> list[int]:
-        if not (ids := self._tokens(prompt)):
+    def _prompt(self, prompt: Prompt, reading: Mapping[str, Any]) -> list[int]:
+        if not (ids := self.prompt_tokens(prompt, finished=False, **reading)):
             raise ValueError("the prompt is empty, and the model needs a token to start from")
         return ids
 
-    def _reply(self, prompt: Prompt, options: Options) -> Reply:
-        return Reply(
-            self._prompt(prompt), options, Sampler(options, self._network.target), self.tokenizer, self.context
-        )
+    def _reply(self, prompt: Prompt, given: Mapping[str, Any]) -> Reply:
+        options, reading = split_options(given)
+        options = options.with_defaults(self.defaults)
+        self._check_ids([stop for stop in options.stop if isinstance(stop, int)])
+        sampler = Sampler(options, self._network.target)
+        return Reply(self._prompt(prompt, reading), options, sampler, self.tokenizer, self.context)
 
     def _runner(self, batch: int, draft: object) -> Runner:
         if isinstance(draft, Model):
-            if draft.tokenize(_PROBE, bos=False) != self.tokenize(_PROBE, bos=False):
+            if draft.tokenize(_PROBE, bos=False, eos=False) != self.tokenize(_PROBE, bos=False, eos=False):
                 raise ValueError(f"the draft model {draft.source} does not have the vocabulary of {self.source}")
         elif draft not in (None, "lookup"):
             raise ValueError(f"draft must be 'lookup', a loaded model or None, not {draft!r}")
@@ -258,3 +294,18 @@ class Model:
             yield history
         finally:
             self._spare.append(history)
+
+
+def _is_chat(prompt: object) -> TypeGuard[Messages]:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _formats(tensors: Iterable[Held]) -> str:
+    """Those that the matrices have, each with its share of the weights, such as "88.5% Q8_0 + 11.5% Q4_K"."""
+    counts = Counter[str]()
+    for shape, content in tensors:
+        if isinstance(content, list):
+            counts[content[0].layout.format.name] += prod(shape)
+    if len(counts) == 1:
+        return next(iter(counts))
+    return " + ".join(f"{100 * count / counts.total():.3g}% {name}" for name, count in counts.most_common())

@@ -1,7 +1,7 @@
 """Chat templates, in the dialect of Jinja that transformers renders."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -15,23 +15,6 @@ from lanewise.text.quoting import MARKS
 from lanewise.text.sandbox import Sandbox, render_within_limits
 
 _LONGEST_DATE_FORMAT = 1000  # each character can become hundreds
-
-
-def check_messages(messages: object) -> None:
-    if isinstance(messages, str | bytes) or not isinstance(messages, Sequence):
-        raise TypeError(f"messages must be a list of dicts with a role and content, not {type(messages).__name__}")
-    if not messages:
-        raise ValueError("there must be at least one message")
-    for position, message in enumerate(messages):
-        if not isinstance(message, Mapping):
-            raise TypeError(f"messages[{position}] must be a dict, not {type(message).__name__}")
-        if not isinstance(message.get("role"), str):
-            raise ValueError(f"messages[{position}] needs a 'role', such as 'user'")
-        content = message.get("content")
-        if content is None and not message.get("tool_calls"):
-            raise ValueError(f"messages[{position}] needs 'content'")
-        if not isinstance(content, str | list | tuple | Mapping | None):
-            raise TypeError(f"the content of messages[{position}] must be text, not {type(content).__name__}")
 
 
 def render(source: str, variables: Mapping[str, Any], clock: Callable[[], datetime] = datetime.now) -> str:

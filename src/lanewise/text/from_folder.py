@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
+from lanewise.text.defaults import sampling_from_config
 from lanewise.text.failures import BlameFile
 from lanewise.text.tokenizer import Tokenizer
 from lanewise.text.vocabulary import Vocabulary, end_tokens
@@ -18,13 +19,17 @@ _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_cha
 _MAX_GROWTH = 256  # of a text, by the steps before BPE; real tokenizers come to 16 at most
 
 
-def tokenizer_from_folder(path: Path) -> Tokenizer:
+def tokenizer_from_folder(
+    path: Path, *, chat_template: str | None = None, pretokenizer: str | None = None
+) -> Tokenizer:
     """Only tokenizer.json must be there. A malformed file raises `ModelFileError`."""
+    if pretokenizer is not None:
+        raise ValueError(f"pretokenizer is for GGUF files: the tokenizer.json in {path} has its own")
     with BlameFile(f"cannot read the tokenizer in {path}"):
-        return _tokenizer(path)
+        return _tokenizer(path, chat_template)
 
 
-def _tokenizer(path: Path) -> Tokenizer:
+def _tokenizer(path: Path, chat_template: str | None) -> Tokenizer:
     backend, byte_level = _backend(path / "tokenizer.json")
     size = backend.get_vocab_size()
     config = _settings(path / "tokenizer_config.json")
@@ -47,9 +52,12 @@ def _tokenizer(path: Path) -> Tokenizer:
         Vocabulary(size, backend.id_to_token, byte_level, controls | set(added), controls),
         bos=bos,
         adds_bos=config.get("add_bos_token") is True or backend.encode("").ids[:1] == [bos],
+        eos=roles.get("eos_token"),
+        adds_eos=config.get("add_eos_token") is True,
         stops=ends,
-        templates=_templates(path, config),
+        templates=_templates(path, config) if chat_template is None else {"default": chat_template},
         named_tokens=named,
+        sampling=sampling_from_config(_settings(path / "generation_config.json")),
     )
 
 

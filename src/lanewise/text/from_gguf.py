@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.files.errors import ModelFileError
+from lanewise.text.defaults import sampling_from_gguf
 from lanewise.text.failures import BlameFile
 from lanewise.text.pretokenizers import PRETOKENIZERS, Pretokenizer
 from lanewise.text.sentencepiece import merges_by_score
@@ -62,11 +63,14 @@ class _Fields:
         return roles
 
 
-def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
+def tokenizer_from_gguf(
+    metadata: Mapping[str, Any], *, chat_template: str | None = None, pretokenizer: str | None = None
+) -> Tokenizer:
     """Metadata that is malformed, or of an unknown kind of tokenizer, raises `ModelFileError`."""
     from tokenizers import AddedToken
 
-    fields = _Fields(metadata)
+    chosen = {"tokenizer.chat_template": chat_template, "tokenizer.ggml.pre": pretokenizer}
+    fields = _Fields({**metadata, **{key: value for key, value in chosen.items() if value is not None}})
     model = fields.value("ggml.model", str)
     if model not in ("gpt2", "llama"):
         raise ModelFileError(f"the tokenizer model is {model!r:.40}, and lanewise knows 'gpt2' and 'llama'")
@@ -89,8 +93,8 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     if model == "llama":
         backend, adds_bos = _sentencepiece(fields, tokens, ids, types, roles.get("unknown")), True
     else:
-        pretokenizer = _pretokenizer(fields)
-        backend, adds_bos = _byte_level(fields, ids, pretokenizer), pretokenizer.adds_bos
+        family = _pretokenizer(fields)
+        backend, adds_bos = _byte_level(fields, ids, family), family.adds_bos
     backend.add_tokens([AddedToken(tokens[token], normalized=False) for token in added if tokens[token] in ids])
 
     return Tokenizer(
@@ -98,9 +102,12 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         Vocabulary(len(tokens), lambda id: None if id in unused else tokens[id], model == "gpt2", added, controls),
         bos=roles.get("bos"),
         adds_bos=fields.value("ggml.add_bos_token", bool, adds_bos),
+        eos=roles.get("eos"),
+        adds_eos=fields.value("ggml.add_eos_token", bool, False),
         stops=ends | {roles[role] for role in _END_ROLES if role in roles},
         templates={name: source for name, key in _TEMPLATE_KEYS.items() if (source := fields.value(key, str, ""))},
         named_tokens={name: tokens[roles[role]] for name, role in _TEMPLATE_ROLES.items() if role in roles},
+        sampling=sampling_from_gguf(metadata),
     )
 
 

@@ -1,32 +1,46 @@
 """`TextStream`: generated tokens to text, as they come."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
 
 from lanewise.text.tokenizer import Tokenizer
 
 
+def checked_stops(stop: Any) -> tuple[str | int, ...]:
+    """From a text, a token id, several of either, or None."""
+    is_one = isinstance(stop, str | bytes) or not isinstance(stop, Iterable | None)
+    stops = [stop] if is_one else [] if stop is None else list(stop)
+    for each in stops:
+        if not isinstance(each, str | Integral) or isinstance(each, bool):
+            raise TypeError(f"a stop must be a str or a token id, not {type(each).__name__}")
+        if each == "":
+            raise ValueError("a stop string cannot be empty")
+    return tuple(each if isinstance(each, str) else int(each) for each in stops)
+
+
 class TextStream:
-    """Holds back half a character, and text that may turn out to begin a stop string.
+    """Holds back half a character, and text that may turn out to begin a stop string. Control tokens are spelt out.
 
     `after` is the prompt, which decides whether the first token's leading space is text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, *, stop: Sequence[str] = (), after: Sequence[int] = ()) -> None:
-        self._stops = [stop] if isinstance(stop, str) else list(stop)
-        for text in self._stops:
-            if not isinstance(text, str):
-                raise TypeError(f"a stop string must be a str, not {type(text).__name__}")
-            if not text:
-                raise ValueError("a stop string cannot be empty")
+    def __init__(self, tokenizer: Tokenizer, *, stop: Sequence[str | int] = (), after: Sequence[int] = ()) -> None:
+        stops = checked_stops(stop)
+        self._stops = [each for each in stops if isinstance(each, str)]
+        self._stop_tokens = {each for each in stops if isinstance(each, int)}
         self.stopped = False
         self._held = ""
-        self._reader = tokenizer.reader()
+        self._reader = tokenizer.reader(special=True)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._utf8.decode(self._reader.read(after))
 
     def push(self, token: int) -> str:
         """The text that is now safe to show."""
+        if token in self._stop_tokens:
+            rest, self.stopped = self.finish(), True
+            return rest
         return self._release(self._utf8.decode(self._reader.read([token])))
 
     def finish(self) -> str:

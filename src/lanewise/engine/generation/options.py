@@ -1,7 +1,7 @@
 """The options of `generate`, `chat` and `generate_many`, and their checks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from math import inf
 from numbers import Integral, Real
 from sys import float_info
@@ -9,6 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from lanewise.files.errors import ModelFileError
+from lanewise.text.stream import checked_stops
+
+GREEDY: dict[str, Any] = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 0, inf),
     "seed": (Integral, 0, inf),
@@ -35,7 +39,7 @@ def check_number(name: str, value: Any, kind: type, least: float, most: float = 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How to generate.
+    """How to generate. The five options of sampling default to the model's own values, unless the temperature is 0.
 
     Args:
         max_tokens: The most tokens to generate. By default, it goes on until the model ends its turn.
@@ -45,30 +49,41 @@ class Options:
         min_p: Then only from those that are at least this share as likely as the best.
         repetition_penalty: Above 1, lowers the logits of the last 64 tokens.
         seed: Makes the draws repeatable. By default, they differ each time.
-        stop: Text at which to end. It is left out.
+        stop: Text, or token ids, at which to end. It is left out.
+        schema: A JSON schema for the text to follow.
     """
 
     max_tokens: int | None = None
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
     seed: int | None = None
-    stop: Sequence[str] = ()
+    stop: Sequence[str | int] = ()
+    schema: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in _RANGES.items():
-            if (value := getattr(self, name)) is not None or name not in ("max_tokens", "seed"):
+            if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_number(name, value, *allowed))
-        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
+        object.__setattr__(self, "stop", checked_stops(self.stop))
+        if not isinstance(self.schema, Mapping | None):
+            raise TypeError(f"schema must be a JSON schema as a dict, not {type(self.schema).__name__}")
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Options":
+        """A model's defaults are a recipe for drawing at random, so asking for the likeliest token sets them aside."""
+        recipe = GREEDY if self.temperature == 0 else defaults
+        try:
+            return replace(self, **{name: value for name, value in recipe.items() if getattr(self, name) is None})
+        except (TypeError, ValueError) as error:
+            raise ModelFileError(f"the model's own default is unusable, so give another: {error}") from None
 
 
-def options_from(given: Mapping[str, Any]) -> Options:
-    known = [field.name for field in fields(Options)]
-    if unknown := [name for name in given if name not in known]:
-        raise TypeError(
-            f"unknown option {unknown[0]!r}: the options are {', '.join(known)}. "
-            "A chat template's variables, such as tools, go to tokenize_chat"
-        )
-    return Options(**given)
+NAMES = tuple(field.name for field in fields(Options))
+
+
+def split_options(given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """The options; and the rest, which say how to read the prompt."""
+    options = Options(**{name: value for name, value in given.items() if name in NAMES})
+    return options, {name: value for name, value in given.items() if name not in NAMES}

@@ -32,6 +32,7 @@ class Reply:
     ) -> None:
         self.tokens, self.sampler, self._context, self._stops = prompt, sampler, context, tokenizer.stops
         self._stream = TextStream(tokenizer, stop=options.stop, after=prompt)
+        self._constraint = None if options.schema is None else tokenizer.constraint(options.schema)
         self._left = context + 1 if options.max_tokens is None else int(options.max_tokens)
         self.done = self._left == 0
         self.error: ValueError | None = None
@@ -74,9 +75,17 @@ class Reply:
             self._wanted_guesses = min(MOST_GUESSES, right + 2 if right == len(self._guesses) else right + 1)
         return text + self._stream.finish() if self.done else text
 
+    def _draw(self, logits: NDArray[np.float32]) -> int:
+        if self._constraint:
+            logits[~self._constraint.allowed(len(logits))] = -np.inf
+        token = self.sampler.draw(logits, self.tokens)
+        if self._constraint and token not in self._stops:
+            self._constraint.consume(token)
+        return token
+
     def _extend(self, logits: NDArray[np.float32]) -> str:
         try:
-            token = self.sampler.draw(logits, self.tokens)
+            token = self._draw(logits)
         except ValueError as error:
             self.done, self.error = True, error
             return ""
@@ -86,7 +95,7 @@ class Reply:
         self.tokens.append(token)
         self._left -= 1
         text = self._stream.push(token)
-        self.done = self._left == 0 or self._stream.stopped
+        self.done = self._left == 0 or self._stream.stopped or bool(self._constraint and self._constraint.is_complete)
         if not self.done and len(self.tokens) > self._context:
             self.done = True
             self.error = ContextError(

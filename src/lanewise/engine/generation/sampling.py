@@ -4,12 +4,14 @@ import secrets
 from collections.abc import Sequence
 from hashlib import blake2b
 from math import isfinite
+from types import SimpleNamespace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.compiler import Target
-from lanewise.engine.generation.options import Options
+from lanewise.engine.generation.options import GREEDY, Options
+from lanewise.engine.rounding import rounding_to_nearest
 from lanewise.engine.softmax import exponentiate_in_place
 
 PENALTY_WINDOW = 64
@@ -18,9 +20,10 @@ _RUN = 1024
 
 class Sampler:
     def __init__(self, options: Options, target: Target) -> None:
-        self._options, self._target = options, target
+        self._options, self._target = SimpleNamespace(**vars(options.with_defaults(GREEDY))), target
         self._seed = secrets.randbits(64) if options.seed is None else int(options.seed)
 
+    @rounding_to_nearest()
     def draw(self, logits: NDArray[np.float32], tokens: Sequence[int]) -> int:
         """The token to follow these. It overwrites the logits."""
         options = self._options

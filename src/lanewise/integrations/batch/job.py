@@ -90,10 +90,8 @@ class Job:
         raise TypeError('"messages" must be a list of one or more objects with a role and content')
 
     def _tokens(self, prompt: str | list[Any], *, tools: Any, clock: _Clock, finished: bool = False) -> list[int]:
-        self.model.refuse_if_vast(prompt)
-        if isinstance(prompt, str):
-            return self.model.tokenize(prompt)
-        return self.model.tokenize_chat(prompt, tools=tools, clock=clock, add_generation_prompt=not finished)
+        variables = {} if isinstance(prompt, str) else {"tools": tools, "clock": clock}
+        return self.model.prompt_tokens(prompt, finished=finished, **variables)
 
     def _options(self, given: Fields, line: Line) -> Fields:
         digest = blake2b(f"{self.task.sampling.seed or 0} {line.position}".encode(), digest_size=8).digest()
