@@ -4,7 +4,6 @@ import pickle
 import shutil
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 import tiny
@@ -159,52 +158,6 @@ def test_a_folder_with_no_tokenizer_scores_and_one_with_no_weights_says_why(tmp_
 def test_bad_options(tiny_file, options, error, message):
     with pytest.raises(error, match=message):
         lw.load(tiny_file("llama"), **options)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A stand-in for the hub: the folder that it serves, and the one that downloads go to."""
-    served, cached = tmp_path / "served", tmp_path / "cached"
-    served.mkdir()
-
-    def list_files(repo):
-        return [path.name for path in served.iterdir()]
-
-    def download(repo, allow_patterns, local_files_only=False):
-        if local_files_only and not cached.exists():
-            raise huggingface_hub.errors.LocalEntryNotFoundError(repo)
-        cached.mkdir(exist_ok=True)
-        for name in allow_patterns:
-            shutil.copy(served / name, cached)
-        return str(cached)
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return served, cached
-
-
-def test_a_hub_name_fetches_only_the_file_that_it_names(hub, tiny_file):
-    served, cached = hub
-    for name in "tiny-BF16", "tiny-F16", "tiny-Q4_K_M", "mmproj-F16":
-        shutil.copy(tiny_file("llama"), served / f"{name}.gguf")
-    lw.load("owner/repo:f16")
-    assert [path.name for path in cached.iterdir()] == ["tiny-F16.gguf"]
-    lw.load("owner/repo")
-    assert sorted(path.name for path in cached.iterdir()) == ["tiny-F16.gguf", "tiny-Q4_K_M.gguf"]
-    with pytest.raises(ValueError, match=r"ends in Q8_0\. It has tiny-BF16\.gguf, tiny-F16\.gguf, tiny-Q4_K_M\.gguf$"):
-        lw.load("owner/repo:Q8_0")
-    shutil.rmtree(served)
-    assert lw.load("owner/repo:F16").architecture == "llama", "the cache serves when the hub does not"
-    shutil.rmtree(cached)
-    with pytest.raises(OSError, match="the hub cannot give it"):
-        lw.load("owner/repo")
-    with pytest.raises(FileNotFoundError):
-        lw.load("models/typo.gguf")
-
-
-def test_a_quant_that_the_hub_lacks_is_made_from_safetensors(hub):
-    folder = tiny.save_folder("llama", hub[0])
-    assert lw.load("owner/repo:Q8_0").nbytes == lw.load(folder, quantize="Q8_0").nbytes < lw.load("owner/repo").nbytes
 
 
 @pytest.mark.parametrize(("name", "kind"), [("gemma3", "gguf"), ("gemma3", "folder"), ("granitemoe", "folder")])

@@ -11,7 +11,7 @@ from lanewise.engine.models import ARCHITECTURES, Llama
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
 from lanewise.files.safetensors import read_safetensors
-from lanewise.files.sources import TOKENIZER_FILES
+from lanewise.files.sources import tokenizer_files
 from lanewise.files.stored import Stored, without_repeats
 from lanewise.text import tokenizer_from_folder
 
@@ -76,7 +76,7 @@ def read_folder(folder: Path) -> Checkpoint:
         raise ModelFileError(f"{path} has a setting that is missing or of the wrong type: {error}") from None
     tensors = _tensors(read_safetensors(folder), _NAMES | known[type].tensor_names)
     tokenizer = partial(tokenizer_from_folder, folder) if (folder / "tokenizer.json").exists() else None
-    files = {name: read_small(folder / name) for name in TOKENIZER_FILES if tokenizer and (folder / name).exists()}
+    files = {name: read_small(folder / name) for name in tokenizer_files(folder) if tokenizer}
     return Checkpoint(known[type], settings, tensors, False, tokenizer, files)
 
 

@@ -2,28 +2,19 @@
 
 import errno
 import os
-import re
-from collections.abc import Sequence
-from glob import escape
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from lanewise.files.choosing import CONFIG, TOKENIZER_FILES, choose, is_gguf, shards_of, with_weights
 from lanewise.files.errors import ModelFileError
-from lanewise.files.shards import SHARD_NAME
-from lanewise.kernels.quantize import QUANTIZERS
+from lanewise.files.folders import entries, files_in, followed, locate
+from lanewise.files.hub_cache import CachedRepo
+from lanewise.files.hub_names import HubName, parse_hub_name
 
-_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*(?<!\.gguf))(:(?P<quant>[\w.-]+))?", re.ASCII)
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "config.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-)
-_WEIGHTS_FILE = re.compile(r"model([-.][\w.-]+)?\.safetensors(\.index\.json)?")
-_USUAL_QUANT = "Q4_K_M"
+__all__ = ["TOKENIZER_FILES", "Source", "find_source", "tokenizer_files", "update_source"]
+
+Check = Callable[[str], object]
 
 
 class Source(NamedTuple):
@@ -31,67 +22,82 @@ class Source(NamedTuple):
     quantize: str | None = None  # where `:QUANT` names a format to quantise safetensors to
 
 
-def find_source(source: str | os.PathLike[str]) -> Source:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return _source(path, _choose(str(path), _list(path, "*"), None), None)
-    if path.exists():
-        return Source(path)
-    if isinstance(source, str) and (name := _HUB_NAME.fullmatch(source)):
-        return _download(name["repo"], name["quant"])
-    raise FileNotFoundError(errno.ENOENT, "no such file or folder, nor a hub name such as owner/repo", str(source))
+def find_source(source: str | os.PathLike[str], revision: str | None = None, check: Check | None = None) -> Source:
+    """Before any large download, `check` is given the GGUF architecture or the model_type, so that it can raise."""
+    path = Path(os.path.expanduser(source))
+    if os.path.exists(path):
+        if revision is not None:
+            raise ValueError(f"a revision goes with a hub name, and {source} is a file or folder")
+        return Source(_in_folder(path) if path.is_dir() else _from_file(path))
+    if not isinstance(source, str) or not (name := parse_hub_name(source, revision)):
+        raise FileNotFoundError(errno.ENOENT, "no such file or folder, nor a hub name such as owner/repo", str(source))
+    cache = CachedRepo.of(name.repo)
+    return _from_hub(name, cache.find(name) or _fetch(name, check, cache.commit_of(name)))
 
 
-def _list(folder: Path, pattern: str) -> list[str]:
-    return [path.relative_to(folder).as_posix() for path in folder.glob(pattern)]
+def update_source(source: str, revision: str | None = None, check: Check | None = None) -> Source:
+    """Makes a hub name mean what the hub has under it now."""
+    if not (name := parse_hub_name(source, revision)):
+        raise ValueError(f"{source} is not a hub name such as owner/repo")
+    return _from_hub(name, _fetch(name, check))
 
 
-def _source(folder: Path, chosen: list[str], quant: str | None) -> Source:
-    return Source(folder / chosen[0]) if chosen[0].endswith(".gguf") else Source(folder, quant and quant.upper())
+def tokenizer_files(folder: Path) -> list[str]:
+    """The names of those of TOKENIZER_FILES that a folder has."""
+    paths = (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if not path.name.startswith("."))
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
-def _choose(where: str, names: Sequence[str], quant: str | None) -> list[str]:
-    """The files of one model: a GGUF's shards, or safetensors and their settings."""
-    models: dict[str, list[str]] = {}
-    for name in sorted(names):
-        if name.endswith(".gguf") and not re.search("mmproj|imatrix", Path(name).name):
-            shard = SHARD_NAME.fullmatch(name)
-            models.setdefault(shard["stem"] if shard else name.removesuffix(".gguf"), []).append(name)
-    folder = [name for name in names if name in TOKENIZER_FILES or _WEIGHTS_FILE.fullmatch(name)]
-    has_safetensors = "config.json" in folder and any(name.endswith(".safetensors") for name in folder)
-    ending = re.compile(rf"(^|[-._/]){re.escape(quant or _USUAL_QUANT)}$", re.IGNORECASE)
-    matches = [stem for stem in models if ending.search(stem) or (not quant and len(models) == 1)]
-    if has_safetensors and (not quant or (not matches and quant.upper() in QUANTIZERS)):
-        return folder
-    if len(matches) == 1:
-        return models[matches[0]]
-    choices = [f"{stem}.gguf" for stem in matches or models]
-    if has_safetensors:
-        choices.append(f"safetensors, which lanewise can quantise to {', '.join(QUANTIZERS)}")
-    if not choices:
-        raise ModelFileError(f"{where} has neither a .gguf file nor a config.json with model.safetensors")
-    wanted = f"no single model that ends in {quant}" if quant else "several models, so name one"
-    raise ValueError(f"{where} has {wanted}. It has {', '.join(choices)}")
+def _fetch(name: HubName, check: Check | None, commit: str | None = None) -> Path:
+    from lanewise.files.hub import fetch  # the hub's client is slow to import
+
+    return fetch(name, check, commit)
 
 
-def _download(repo: str, quant: str | None) -> Source:
-    import huggingface_hub as hub
-
-    try:
-        names = hub.list_repo_files(repo)
-    except Exception as error:  # each HTTP library has its own errors; whatever went wrong, the cache may serve
-        if (cached := _cached_snapshot(repo)) is None:
-            reason = str(error).strip().replace("\n", " ")
-            raise OSError(f"{repo} is not a file or folder, and the hub cannot give it: {reason}") from error
-        return _source(cached, _choose(f"the cached {repo}", _list(cached, "**/*"), quant), quant)
-    chosen = _choose(repo, names, quant)
-    return _source(Path(hub.snapshot_download(repo, allow_patterns=[*map(escape, chosen)])), chosen, quant)
+def _from_hub(name: HubName, path: Path) -> Source:
+    return Source(path, name.quant.upper() if name.quant and path.is_dir() else None)
 
 
-def _cached_snapshot(repo: str) -> Path | None:
-    import huggingface_hub as hub
+def _from_file(path: Path) -> Path:
+    if len(shards := shards_of(path.name)) == 1:
+        return followed(path)
+    first = locate(path.parent, shards, files_in(path.parent, depth=1))
+    return first if first.exists() else path
 
-    try:
-        return Path(hub.snapshot_download(repo, local_files_only=True, allow_patterns=[]))
-    except FileNotFoundError:
-        return None
+
+def _in_folder(folder: Path) -> Path:
+    files = files_in(folder)
+    names = [name for name in files if "/" not in name or not is_gguf(name)]
+    if CONFIG not in names and not any(map(is_gguf, names)):
+        if (folder / "blobs").is_dir() or (folder / "snapshots").is_dir():
+            return _in_cached_repo(folder)
+        # An archive often unpacks into a folder of its own.
+        if len(inside := entries(folder)) == 1 and inside[0].is_dir() and not inside[0].is_symlink():
+            return _in_folder(inside[0])
+        names = list(files)
+    if lost := [path.name for path in entries(folder) if not os.path.exists(followed(path)) and _is_vital(path.name)]:
+        raise ModelFileError(f"{folder / lost[0]} is a link whose file is missing: copy the files, and not the links")
+    return locate(folder, with_weights(choose(str(folder), names, None), files.__getitem__), files)
+
+
+def _is_vital(name: str) -> bool:
+    return name in TOKENIZER_FILES or name.endswith((".gguf", ".safetensors"))
+
+
+def _in_cached_repo(folder: Path) -> Path:
+    """A copy of a repository's folder in the hub's cache."""
+    for snapshot in CachedRepo(folder).snapshots() or entries(folder / "snapshots"):
+        files = files_in(snapshot)
+        if any(name.endswith((".gguf", ".safetensors")) and path.stat().st_size for name, path in files.items()):
+            return _in_folder(snapshot)
+    if len(models := [*filter(_starts_as_gguf, files_in(folder / "blobs", depth=1).values())]) == 1:
+        return models[0]
+    raise ModelFileError(
+        f"{folder} is from the hub's cache, and has lost the links that name its files: "
+        "copy its snapshot again, following links, as `cp -rL` does"
+    )
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
