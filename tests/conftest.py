@@ -57,6 +57,22 @@ def tiny_file(tmp_path_factory):
 
 
 @pytest.fixture
+def changed(tmp_path):
+    """A tiny model's file, with some settings, tensors and other metadata replaced. None removes one."""
+    import tiny
+
+    def write(settings={}, tensors={}, name="llama", architecture=None, metadata={}, **options):  # noqa: B006
+        own, usual, stored = tiny.gguf_parts(name)
+        metadata = usual | metadata | {f"{own}.{key}": value for key, value in settings.items()}
+        kept = (
+            {key: value for key, value in each.items() if value is not None} for each in (metadata, stored | tensors)
+        )
+        return tiny.write_gguf(tmp_path / "modèle 模型.gguf", architecture or own, *kept, **options)
+
+    return write
+
+
+@pytest.fixture
 def model(tiny_file):
     return lw.load(tiny_file("llama", "Q8_0"))
 

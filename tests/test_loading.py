@@ -1,4 +1,3 @@
-import json
 import lzma
 import pickle
 import shutil
@@ -13,21 +12,6 @@ from lanewise.engine import storage
 from lanewise.gates.weights import random_weights
 
 TOKENS = list(range(40))
-
-
-@pytest.fixture
-def changed(tmp_path):
-    """A tiny model's file, with some settings and tensors replaced. None removes one."""
-
-    def write(settings={}, tensors={}, name="llama", architecture=None, **options):  # noqa: B006
-        own, metadata, stored = tiny.gguf_parts(name)
-        metadata |= {f"{own}.{key}": value for key, value in settings.items()}
-        kept = (
-            {key: value for key, value in each.items() if value is not None} for each in (metadata, stored | tensors)
-        )
-        return tiny.write_gguf(tmp_path / "modèle 模型.gguf", architecture or own, *kept, **options)
-
-    return write
 
 
 @pytest.fixture
@@ -86,7 +70,7 @@ def test_each_tensor_has_its_own_kernel_and_the_layout_follows_the_memory(change
     assert np.linalg.norm(compact.logits(TOKENS) - reference) < 0.05 * np.linalg.norm(reference)
     for share, layout in (10, "expanded"), (1.5, "compact"), (0.9, "mapped"):
         monkeypatch.setattr(storage, "free_memory", lambda: share * compact.nbytes)
-        model = lw.load(path, target="portable")
+        model = lw.load(path, context=64, target="portable")
         assert model.layout == layout
         assert np.array_equal(model.logits(TOKENS), compact.logits(TOKENS))
 
@@ -95,10 +79,9 @@ def test_each_tensor_has_its_own_kernel_and_the_layout_follows_the_memory(change
     ("change", "message"),
     [
         ({"architecture": "mamba"}, "architecture 'mamba'"),
-        ({"settings": {"attention.max_alibi_bias": 8.0}}, "setting attention.max_alibi_bias"),
+        ({"metadata": {"prism.hadamard.version": 1}}, "prism.hadamard"),
         ({"settings": {"rope.scaling.type": "longrope"}}, "rope.scaling.type is 'longrope'"),
         ({"settings": {"rope.dimension_count": 8}}, "rope.dimension_count is 8"),
-        ({"settings": {"attention.causal": False}}, "attention.causal"),
         ({"settings": {"embedding_length": None}}, "lacks the setting embedding_length"),
         ({"settings": {"embedding_length": "wide"}}, "embedding_length is 'wide'"),
         ({"settings": {"block_count": 1}}, "no use for its tensor 'blk.1"),
@@ -106,7 +89,7 @@ def test_each_tensor_has_its_own_kernel_and_the_layout_follows_the_memory(change
         ({"settings": {"feed_forward_length": 32}}, "'blk.0.ffn_gate.weight' has shape"),
         ({"settings": {"attention.head_count_kv": 7}}, "must be a multiple"),
         ({"settings": {"expert_used_count": 9}, "name": "mixtral"}, "expert_used_count is 9"),
-        ({"tensors": {"blk.0.ffn_up.bias": np.zeros(4, np.float32)}}, "no use for its tensor 'blk.0.ffn_up.bias'"),
+        ({"tensors": {"output.bias": np.zeros(4, np.float32)}}, "no use for its tensor 'output.bias'"),
         ({"tensors": {"output_norm.weight": None}}, "lacks the tensor 'output_norm.weight'"),
         ({"tensors": {"output.scale": np.ones(2, np.float32)}}, "'output.scale' has shape"),
     ],
@@ -116,22 +99,17 @@ def test_what_cannot_be_run_is_refused_by_name(changed, change, message):
         lw.load(changed(**change))
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
-        ({"hidden_act": "relu"}, "hidden_act=relu"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
-        ({"rope_parameters": 5}, "wrong type"),
-    ],
-)
-def test_a_folder_that_cannot_be_run_is_refused_by_name(change, message, tmp_path):
-    config = tiny.save_folder("llama", tmp_path) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    with pytest.raises(lw.ModelFileError, match=message):
-        lw.load(tmp_path)
+def test_only_floats_are_quantised(tiny_file):
+    with pytest.raises(ValueError, match="quantised already, mostly to Q8_0"):
+        lw.load(tiny_file("llama", "Q8_0"), quantize="Q4_0")
+    assert lw.load(tiny_file("llama", "F16"), quantize="Q8_0").nbytes == lw.load(tiny_file("llama", "Q8_0")).nbytes
+
+
+def test_the_layout_leaves_room_for_the_cache(tiny_file, monkeypatch):
+    weights = lw.load(path := tiny_file("wide", "Q8_0")).nbytes
+    each_token = 2 * 2 * 2 * 64 * 2  # blocks, keys and values, heads, their size, and float16's
+    monkeypatch.setattr(storage, "free_memory", lambda: weights + 300 * each_token)
+    assert [lw.load(path, context=context).layout for context in (256, 320, None)] == ["compact", "mapped", "mapped"]
 
 
 def test_a_folder_with_no_tokenizer_scores_and_one_with_no_weights_says_why(tmp_path, expected):

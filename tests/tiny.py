@@ -65,6 +65,7 @@ def recipe(model_type, **settings):
 VARIANTS = {
     "llama": recipe("llama", hidden_size=128, intermediate_size=96, num_hidden_layers=3),
     "llama_tied": recipe("llama", hidden_size=96, tie_word_embeddings=True, attention_bias=True),  # heads of 24
+    "llama_biased": recipe("llama", mlp_bias=True),
     "llama3_rope": recipe(
         "llama",
         head_dim=32,
@@ -102,6 +103,42 @@ VARIANTS = {
 # The converter drops the windows of Mistral and Qwen2, norm_topk_prob, and Gemma's query scale and layer types.
 # It refuses a dense layer among mixtures.
 IN_GGUF = [name for name in VARIANTS if name not in ("mistral", "qwen2_window", "qwen3moe_mixed", "gemma3_scalar")]
+
+# Changes to a variant's GGUF settings, for the engine and for PyTorch alike. None removes one.
+HARMLESS = [
+    ("llama", {"attention.max_alibi_bias": 8.0, "logit_scale": 3.0, "expert_count": 0, "expert_group_count": 0}),
+    ("llama", {"attention.causal": True, "nextn_predict_layers": 0, "rope.scaling.original_context_length": 0}),
+    ("qwen2", {"rope.scaling.yarn_attn_factor": 0.878}),  # DeepSeek-R1-0528-Qwen3-8B
+    ("qwen2", {"rope.scaling.yarn_log_multiplier": 0.1, "rope.scaling.yarn_ext_factor": 0.5}),
+    ("qwen3moe", {"expert_shared_feed_forward_length": 0}),  # Qwen3-Coder
+    ("granitemoe", {"expert_shared_feed_forward_length": 0, "rope.scaling.finetuned": False}),
+    ("gemma3", {"mm.tokens_per_image": 256, "vision.block_count": 27, "attn_logit_softcapping": 1.0}),  # Google's QAT
+]
+UNSUPPORTED = [
+    ("llama", {"attention.causal": False}),
+    ("llama", {"nextn_predict_layers": 1}),
+    ("mixtral", {"expert_group_count": 2}),
+    ("granite", {"rope.scaling.finetuned": False}),
+    ("granitemoe", {"expert_shared_feed_forward_length": 64}),
+    ("qwen3", {"rope.dimension_count": 8}),
+    ("gemma3", {"rope.dimension_count_swa": 8}),
+]
+_EPSILON = "attention.layer_norm_rms_epsilon"
+_UNSTATED = dict.fromkeys(
+    (_EPSILON, "rope.freq_base", "rope.freq_base_swa", "rope.scaling.type", "rope.scaling.factor")
+)
+OLLAMA_GEMMAS = [  # each as llama.cpp's converter has it, and as Ollama's does
+    (
+        {_EPSILON: 1e-6, "rope.scaling.factor": 1.0},
+        _UNSTATED | {"rope.global.freq_base": 50000.0, "rope.local.freq_base": 500.0},
+    ),
+    ({_EPSILON: 1e-6, "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4}, _UNSTATED | {"context_length": 131_072}),
+]
+VISION_TOWER = {
+    "v.patch_embedding.weight": np.zeros((8, 3, 2, 2), np.float16),
+    "v.blk.0.attn_q.weight": np.zeros((8, 8), np.float32),
+    "mm.mm_input_projection.weight": np.zeros((8, 96), np.float32),
+}
 
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 LLAMA_LIKE = ("llama", "granite", "granitemoe")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.engine.checkpoint import HEADER, Checkpoint
+from lanewise.engine.checkpoint import HEADER, Checkpoint, gguf_settings
 from lanewise.engine.models import ARCHITECTURES
 from lanewise.engine.weights import Held
 from lanewise.files.gguf_header import parse_header
@@ -47,9 +47,9 @@ def restore(saved: Mapping[str, Any]) -> Checkpoint:
     tensors = {name: Stored.of(name, *tensor) for name, tensor in saved["tensors"].items()}
     files = saved["text_files"]
     tokenizer = partial(_tokenizer, files) if files else None
-    return Checkpoint(
-        ARCHITECTURES[saved["architecture"]], saved["settings"], tensors, saved["is_gguf"], tokenizer, files
-    )
+    name, is_gguf = saved["architecture"], saved["is_gguf"]
+    settings = gguf_settings(name, saved["settings"]) if is_gguf else saved["settings"]
+    return Checkpoint(ARCHITECTURES[name], settings, tensors, is_gguf, tokenizer, files)
 
 
 def _tokenizer(files: Mapping[str, bytes], **choices: str | None) -> Tokenizer:

@@ -1,13 +1,14 @@
-"""Translates a Hugging Face folder's settings and tensor names to GGUF's."""
+"""A Hugging Face folder as a checkpoint, with its tensors under GGUF's names."""
 
 import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from lanewise.engine.checkpoint import Checkpoint, split_gate_from_up
-from lanewise.engine.models import ARCHITECTURES, Llama
+from lanewise.engine.config import config_settings
+from lanewise.engine.models import MODEL_TYPES
+from lanewise.files.choosing import ADAPTER
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
 from lanewise.files.safetensors import read_safetensors
@@ -15,31 +16,6 @@ from lanewise.files.sources import tokenizer_files
 from lanewise.files.stored import Stored, without_repeats
 from lanewise.text import tokenizer_from_folder
 
-_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
-_KEYS = {
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "max_position_embeddings": "context_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "rope_theta": "rope.freq_base",
-    "num_local_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
-    "tie_word_embeddings": "tied",
-}
-_ROPE_KEYS = {  # any other becomes rope.scaling.KEY
-    "rope_theta": "rope.freq_base",
-    "rope_type": "rope.scaling.type",
-    "original_max_position_embeddings": "rope.scaling.original_context_length",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
-    "beta_fast": "rope.scaling.yarn_beta_fast",
-    "beta_slow": "rope.scaling.yarn_beta_slow",
-    "truncate": "rope.scaling.yarn_truncate",
-}
-_ACTIVATIONS = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new")}
 _NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -65,41 +41,26 @@ _NOT_FOR_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*|
 
 def read_folder(folder: Path) -> Checkpoint:
     path = folder / "config.json"
-    config, known = read_json(path), {type: each for each in ARCHITECTURES.values() for type in each.model_types}
-    if not isinstance(type := config.get("model_type"), str) or type not in known:
-        raise ModelFileError(f"{path} has the model_type {type!r:.60}, and lanewise runs {', '.join(known)}")
+    config = read_json(path)
+    if not isinstance(type := config.get("model_type"), str) or type not in MODEL_TYPES:
+        raise ModelFileError(f"{path} has the model_type {type!r:.60}, and lanewise runs {', '.join(MODEL_TYPES)}")
     if config.get("quantization_config"):
         raise ModelFileError(f"{path} has a quantization_config: use the unquantised model, or a GGUF file of it")
+    if (adapter := folder / ADAPTER).exists():
+        raise ModelFileError(f"lanewise does not apply adapters: merge {adapter} into the weights, or move it away")
+    architecture = MODEL_TYPES[type]
     try:
-        settings = _settings(known[type], _DEFAULTS | known[type].model_types[type] | config.get("text_config", config))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ModelFileError(f"{path} has a setting that is missing or of the wrong type: {error}") from None
-    tensors = _tensors(read_safetensors(folder), _NAMES | known[type].tensor_names)
+        settings, is_tied = config_settings(architecture, config)
+    except ModelFileError as error:
+        raise ModelFileError(f"cannot run {folder}: {error}") from None
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        raise ModelFileError(f"{path} has a setting of the wrong type: {error}") from None
+    tensors = _tensors(read_safetensors(folder), _NAMES | architecture.tensor_names)
+    if not is_tied and "output.weight" not in tensors:
+        raise ModelFileError(f"{folder} lacks the tensor 'lm_head.weight', and its tie_word_embeddings is false")
     tokenizer = partial(tokenizer_from_folder, folder) if (folder / "tokenizer.json").exists() else None
     files = {name: read_small(folder / name) for name in tokenizer_files(folder) if tokenizer}
-    return Checkpoint(known[type], settings, tensors, False, tokenizer, files)
-
-
-def _settings(architecture: type[Llama], config: dict[str, Any]) -> dict[str, Any]:
-    settings = {key: config[name] for name, key in (_KEYS | architecture.config_keys).items() if name in config}
-    activation = config.get("hidden_activation") or config.get("hidden_act") or _ACTIVATIONS[architecture.activation][0]
-    if activation not in _ACTIVATIONS[architecture.activation]:
-        settings[f"hidden_act={activation}"] = True  # which nothing reads, so it is refused by name
-    if kinds := config.get("layer_types"):
-        slides = {"sliding_attention": True, "full_attention": False}
-        settings["attention.sliding_window_pattern"] = [slides.get(kind, kind) for kind in kinds]
-
-    rope = {"partial_rotary_factor": config.get("partial_rotary_factor")}
-    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
-    local = dict(rope.pop("sliding_attention", None) or {})
-    rope |= rope.pop("full_attention", None) or {}
-    if "rope_theta" in local:
-        settings["rope.freq_base_swa"] = local.pop("rope_theta")
-    settings |= {f"rope.sliding_attention.{key}": value for key, value in local.items() if value != "default"}
-    for key, value in rope.items():
-        if (key, value) != ("partial_rotary_factor", 1):
-            settings[_ROPE_KEYS.get(key, f"rope.scaling.{key}")] = "none" if value == "default" else value
-    return {key: v for key, v in (settings | architecture.settings_from_config(config)).items() if v is not None}
+    return Checkpoint(architecture, settings, tensors, False, tokenizer, files)
 
 
 def _tensors(stored: Mapping[str, Stored], names: Mapping[str, str]) -> dict[str, Stored]:

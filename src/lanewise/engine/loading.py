@@ -1,15 +1,17 @@
 """`load`."""
 
 import os
+from collections import Counter
+from math import prod
 from numbers import Integral
 
 from lanewise.compiler.targets import choose_target
-from lanewise.engine.checkpoint import read_gguf
+from lanewise.engine.checkpoint import Checkpoint, read_gguf
 from lanewise.engine.generation.options import check_number
 from lanewise.engine.huggingface import read_folder
 from lanewise.engine.model import Model
 from lanewise.engine.settings import MAX_COUNT
-from lanewise.engine.storage import Storage
+from lanewise.engine.storage import PLAIN_FLOATS, Storage
 from lanewise.files.sources import find_source
 from lanewise.ops.quantize import check_quantizable
 from lanewise.runtime import thread_count
@@ -31,7 +33,7 @@ def load(
             "owner/repo:Q4_K_M".
         threads: the most to use. By default LANEWISE_THREADS, or else the usable cores.
         context: the most tokens in a sequence. By default the model's own limit. It costs nothing until it is used.
-        quantize: "Q8_0", "Q4_K" or "Q4_0", for the matrices that are stored as floats.
+        quantize: "Q8_0", "Q4_K" or "Q4_0", for a model that is stored as floats.
         layout: "compact", "expanded" or "mapped". By default, the fastest that fits in memory.
         target: the instruction set. By default LANEWISE_TARGET, or else the best that this CPU has.
     """
@@ -40,6 +42,18 @@ def load(
     if context is not None:
         check_number("context", context, Integral, 1, MAX_COUNT)
     path, named_format = find_source(source)
-    storage.quantize = format or (check_quantizable(named_format) if named_format else None)
+    if format and named_format and format.name != named_format:
+        raise ValueError(f"{source} asks for {named_format}, and quantize for {format.name}: give only one")
+    storage.quantize = check_quantizable(named_format) if named_format else format
     checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
+    if format and (stored := _main_format(checkpoint)) not in PLAIN_FLOATS:
+        raise ValueError(f"{source} is quantised already, mostly to {stored}: leave quantize out, or load its floats")
     return Model(str(source), checkpoint, storage, context, threads)
+
+
+def _main_format(checkpoint: Checkpoint) -> str:
+    """That of the most weights."""
+    weights = Counter[str]()
+    for tensor in checkpoint.tensors.values():
+        weights[tensor.format] += prod(tensor.shape)
+    return max(weights, key=weights.__getitem__, default="F32")

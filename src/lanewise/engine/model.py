@@ -36,6 +36,7 @@ from lanewise.text.messages import check_conversation, ends_with_reply
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | NDArray[np.integer] | Messages
 _COUNTED_PAST_CONTEXT = 4096  # tokens; an error says how long a prompt is, unless finding out would be slow
+_USUAL_CONTEXT = 4096  # to leave room for, unless a context is asked for
 _PROBE = "def f(x):\n    return 'Größe: 1234' # 你好"  # two vocabularies that agree on this are taken to be the same
 
 
@@ -59,8 +60,8 @@ class Model:
         architecture, is_gguf = checkpoint.architecture, checkpoint.is_gguf
         settings, weights = Settings(checkpoint.settings), Weights(checkpoint.tensors, storage)
         try:
-            layers, longest = architecture(settings, weights, is_gguf).layers(), settings.count("context_length")
-            settings.refuse_unread()
+            builder = architecture(settings, weights, is_gguf)
+            layers, longest = builder.layers(), builder.longest_context
             weights.refuse_unused()
             self._tokenizer = checkpoint.tokenizer(**choices) if checkpoint.tokenizer else None
         except ModelFileError as error:
@@ -68,7 +69,7 @@ class Model:
         if context is not None and context > longest:
             raise ValueError(f"context is {context:,}, and {source} was made for at most {longest:,} tokens")
         self.source, self.architecture, self.context = source, architecture.name, int(context or longest)
-        self.layout = storage.fill()
+        self.layout = storage.fill(spare=builder.cache_size(context or min(longest, _USUAL_CONTEXT)))
         self._network = network = Network(layers, storage.target, storage.threads)
         self.nbytes, self.vocabulary = storage.nbytes, network.vocabulary
         self.threads, self.target, self._asked_threads = network.threads, network.target.name, threads

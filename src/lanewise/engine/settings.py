@@ -1,6 +1,10 @@
-"""A model's settings, by their GGUF names less the architecture's prefix. Nothing in them is trusted."""
+"""A model's settings, by their GGUF names less the architecture's prefix. Nothing in them is trusted.
 
-from collections.abc import Callable, Mapping
+A setting is refused only if the reference reads it for that architecture and lanewise does not implement its value. The
+reference is llama.cpp for a GGUF file, and transformers for a folder. Published files have many that nothing reads.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lanewise.files.errors import ModelFileError
@@ -8,11 +12,18 @@ from lanewise.files.errors import ModelFileError
 MAX_COUNT = (1 << 31) - 1
 
 
+def refuse_other_values(values: Mapping[str, Any], implemented: Mapping[str, Sequence[Any]]) -> None:
+    """For the settings that the reference reads, and of which lanewise implements only some values."""
+    for key, choices in implemented.items():
+        if values.get(key) is not None:
+            Settings(values).choice(key, *choices)
+
+
 class Settings:
     """Without a default, a setting is required. With a `block`, it may be a list that has a value for each."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values, self._unread = values, dict.fromkeys(values)
+        self._values = values
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -22,7 +33,6 @@ class Settings:
             if default is None:
                 raise ModelFileError(f"it lacks the setting {key}")
             return default
-        self._unread.pop(key, None)
         value = self._values[key]
         if block is not None and isinstance(value, list) and len(value) == self._values.get("block_count"):
             value = value[block]
@@ -34,12 +44,15 @@ class Settings:
         self, key: str, default: int | None = None, *, block: int | None = None, least: int = 1, most: int = MAX_COUNT
     ) -> int:
         wanted = f"a whole number from {least} to {most:,}" if least < most else str(least)
-        return int(self._get(key, default, block, wanted, lambda v: isinstance(v, int) and least <= v <= most))
+
+        def is_valid(value: Any) -> bool:
+            return isinstance(value, int | float) and least <= value <= most and value == int(value)
+
+        return int(self._get(key, default, block, wanted, is_valid))
 
     def number(self, key: str, default: float | None = None) -> float:
         """A zero means that it is not set."""
         if default is not None and self._values.get(key) == 0:
-            self.ignore(key)
             return default
         wanted = "a positive number"
         return float(self._get(key, default, None, wanted, lambda v: type(v) in (int, float) and 1e-30 < v < 1e30))
@@ -50,11 +63,3 @@ class Settings:
 
     def is_list(self, key: str) -> bool:
         return isinstance(self._values.get(key), list)
-
-    def ignore(self, *keys: str) -> None:
-        for key in keys:
-            self._unread.pop(key, None)
-
-    def refuse_unread(self) -> None:
-        if self._unread:
-            raise ModelFileError(f"lanewise does not support its setting {', '.join(self._unread):.300}")

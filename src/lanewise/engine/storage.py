@@ -80,13 +80,16 @@ class Storage:
         arranged = ((len(planned.tensor.parts), *self._arrange(planned, choice)) for planned in self._planned)
         return sum(parts * kind.size(*shape) for parts, kind, shape in arranged)
 
-    def _choose_layout(self) -> str:
-        free, compact = free_memory(), self._total("compact")
+    def _choose_layout(self, spare: int) -> str:
+        free, compact = free_memory() - spare, self._total("compact")
         return "expanded" if compact < self._total("expanded") < free / 2 else "compact" if compact < free else "mapped"
 
-    def fill(self) -> str:
-        """Returns the layout. Matrices lie in one block of memory in the order of their use, which streams best."""
-        choice = self._layout or self._choose_layout()
+    def fill(self, spare: int) -> str:
+        """Returns the layout, which leaves `spare` bytes free if any can.
+
+        Matrices lie in one block of memory in the order of their use, which streams best.
+        """
+        choice = self._layout or self._choose_layout(spare)
         self.nbytes = self._total(choice)
         memory = fresh_pages(self.nbytes)
         for planned in self._planned:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lanewise.engine.layers.base import Mixer, Pass, Rows
 from lanewise.engine.layers.basic import Linear, factor
+from lanewise.kernels.gate_rows import gate_rows
 from lanewise.kernels.router import choose_experts
 from lanewise.ops.mixture import record_mixture
 from lanewise.ops.projection import record_projection
@@ -14,15 +15,18 @@ from lanewise.runtime import Step
 
 @dataclass
 class FeedForward(Mixer):
-    gate: Stack
-    up: Stack
+    gate_and_up: Linear
     down: Linear
     activation: str
 
     def record(self, run: Pass, x: Rows, wanted: int, layer: int) -> Rows:
-        factors = factor(self.gate), factor(self.up)
+        x, factors = x.last(wanted), [factor(matrix) for matrix in self.gate_and_up.matrices]
         hidden = run.rows(wanted, factors[0].w.rows)
-        record_projection(run, factors, x.last(wanted).start, wanted, hidden.start, range(hidden.size), self.activation)
+        if self.gate_and_up.bias is None:
+            record_projection(run, factors, x.start, wanted, hidden.start, range(hidden.size), self.activation)
+        else:
+            both, kernel = self.gate_and_up.record(run, x), gate_rows.address(run.target, hidden.size, self.activation)
+            run.add(Step(kernel, 0, wanted, 64 * hidden.size, (both.start, hidden.start)))
         return self.down.record(run, hidden)
 
 

@@ -11,5 +11,6 @@ from lanewise.engine.models.qwen3moe import Qwen3Moe
 ARCHITECTURES: dict[str, type[Llama]] = {
     each.name: each for each in (Llama, Qwen2, Qwen3, Qwen3Moe, Granite, GraniteMoe, Gemma3)
 }
+MODEL_TYPES: dict[str, type[Llama]] = {name: each for each in ARCHITECTURES.values() for name in each.model_types}
 
-__all__ = ["ARCHITECTURES", "Llama"]
+__all__ = ["ARCHITECTURES", "MODEL_TYPES", "Llama"]

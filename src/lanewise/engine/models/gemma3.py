@@ -7,44 +7,59 @@ from typing import Any, ClassVar
 from lanewise.engine.layers import Norm, Residual, Rope
 from lanewise.engine.models.llama import Llama
 from lanewise.engine.network import Layers
+from lanewise.engine.settings import Settings
 from lanewise.kernels.attention.heads import Heads
 
-_DEFAULTS = {
+_CONFIG = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 256,
     "max_position_embeddings": 131_072,
     "query_pre_attn_scalar": 256,
+    "final_logit_softcapping": None,
+    "rms_norm_eps": 1e-6,
     "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
     "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "layer_types": None,
+    "use_bidirectional_attention": False,
     "tie_word_embeddings": True,
 }
+_EPSILON = "attention.layer_norm_rms_epsilon"
+_STRETCHED_CONTEXT = 131_072  # of the sizes from 4B up, which all have linear scaling by 8
 _BLOCKS_IN_27B = 62  # the one size whose scores are not scaled by the head's size, which its GGUF file does not say
 
 
 class Gemma3(Llama):
     name = "gemma3"
-    model_types: ClassVar[dict[str, dict[str, Any]]] = {"gemma3": _DEFAULTS, "gemma3_text": _DEFAULTS}
-    config_keys: ClassVar[dict[str, str]] = Llama.config_keys | {
-        "attn_logit_softcapping": "attn_logit_softcapping",
-        "final_logit_softcapping": "final_logit_softcapping",
-        "query_pre_attn_scalar": "attention.query_scalar",
-        "rope_local_base_freq": "rope.freq_base_swa",
-        "sliding_window_pattern": "attention.sliding_window_pattern",
-    }
+    model_types: ClassVar[dict[str, dict[str, Any]]] = {"gemma3": _CONFIG, "gemma3_text": _CONFIG}
     tensor_names: ClassVar[dict[str, str]] = {
         "post_attention_layernorm": "post_attention_norm",
         "pre_feedforward_layernorm": "ffn_norm",
         "post_feedforward_layernorm": "post_ffw_norm",
     }
     activation = "gelu"
+    activation_in_config = "hidden_activation"
     permuted_in_gguf = False
     normalizes_heads = True
     window_period = 6
 
     @classmethod
-    def settings_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return {"attention.causal": not config.get("use_bidirectional_attention")}
+    def settings_from_gguf(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Ollama's files leave out what all of Google's models have in common, and name the bases in their own way."""
+        if _EPSILON in settings and "rope.local.freq_base" not in settings and "rope.global.freq_base" not in settings:
+            return {}
+        is_stretched = Settings(settings).count("context_length") >= _STRETCHED_CONTEXT
+        return {
+            _EPSILON: 1e-6,
+            "rope.freq_base": settings.get("rope.global.freq_base", 1e6),
+            "rope.freq_base_swa": settings.get("rope.local.freq_base", 1e4),
+            "rope.scaling.factor": 8.0 if is_stretched else 1.0,
+        }
 
     def layers(self) -> Layers:
         layers = super().layers()
@@ -59,6 +74,12 @@ class Gemma3(Llama):
     def norm(self, name: str, size: int | None = None) -> Norm:
         norm = super().norm(name, size)
         return norm if self.is_gguf else replace(norm, weight=norm.weight + 1)
+
+    def heads(self, index: int) -> Heads:
+        heads = super().heads(index)
+        for key in "attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa":
+            self.settings.choice(key, heads.size)
+        return heads
 
     def attention_scale(self, heads: Heads) -> float:
         usual = self.size / heads.queries if self.block_count == _BLOCKS_IN_27B else heads.size

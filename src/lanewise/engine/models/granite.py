@@ -4,23 +4,22 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from lanewise.engine.layers import Residual
-from lanewise.engine.models.llama import Llama
+from lanewise.engine.models.llama import LLAMA_CONFIG, Llama
 from lanewise.engine.network import Layers
 from lanewise.kernels.attention.heads import Heads
+
+_FACTORS = "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"
 
 
 class Granite(Llama):
     name = "granite"
-    model_types: ClassVar[dict[str, dict[str, Any]]] = {"granite": {"attention_multiplier": 1.0}}
-    config_keys: ClassVar[dict[str, str]] = {
-        "embedding_multiplier": "embedding_scale",
-        "attention_multiplier": "attention.scale",
-        "residual_multiplier": "residual_scale",
-        "logits_scaling": "logit_scale",
+    model_types: ClassVar[dict[str, dict[str, Any]]] = {"granite": LLAMA_CONFIG | dict.fromkeys(_FACTORS, 1.0)}
+    fixed_in_gguf: ClassVar[dict[str, tuple[Any, ...]]] = Llama.fixed_in_gguf | {
+        "expert_shared_feed_forward_length": (0,),
+        "rope.scaling.finetuned": (True,),  # which here means that it uses rotary positions
     }
 
     def layers(self) -> Layers:
-        self.settings.choice("rope.scaling.finetuned", True)  # which here means that it uses rotary positions
         layers = super().layers()
         layers.embedding.scale = self.settings.number("embedding_scale", 1.0)
         layers.head.scale = 1 / self.settings.number("logit_scale", 1.0)

@@ -4,30 +4,55 @@ from math import sqrt
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lanewise.engine.layers import Attention, Embedding, Experts, FeedForward, Head, Linear, Mixer, Norm, Residual, Rope
-from lanewise.engine.models.scaling import scaled_rope
+from lanewise.engine.models.scaling import longest_context, scaled_rope
 from lanewise.engine.network import Layers
 from lanewise.engine.settings import MAX_COUNT, Settings
 from lanewise.engine.weights import Weights
 from lanewise.files.errors import ModelFileError
-from lanewise.kernels.attention.heads import MAX_HEAD_SIZE, Heads
+from lanewise.kernels.attention.heads import MAX_HEAD_SIZE, TILE, Heads
 
 MAX_BLOCKS = 1024
 MAX_EXPERTS = 4096
+LLAMA_CONFIG = {
+    "hidden_size": 4096,
+    "intermediate_size": 11_008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    "tie_word_embeddings": False,
+}
+EXPERTS_CONFIG = {"num_local_experts": 8, "num_experts_per_tok": 2}
+_MISTRAL_CONFIG = LLAMA_CONFIG | {
+    "intermediate_size": 14_336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+}
 
 
 class Llama:
     name = "llama"  # in a GGUF file
-    # Each `model_type` of a config.json, with what transformers assumes where that file is silent.
+    # Each `model_type` of a config.json, with the settings that transformers reads for it, and their defaults.
     model_types: ClassVar[dict[str, dict[str, Any]]] = {
-        "llama": {},
-        "mistral": {"sliding_window": 4096},
-        "mixtral": {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
+        "llama": LLAMA_CONFIG,
+        "mistral": _MISTRAL_CONFIG | {"sliding_window": 4096, "layer_types": None},
+        "mixtral": _MISTRAL_CONFIG | EXPERTS_CONFIG | {"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
     }
-    config_keys: ClassVar[dict[str, str]] = {"sliding_window": "attention.sliding_window"}  # besides the common ones
-    tensor_names: ClassVar[dict[str, str]] = {}  # likewise
+    # The settings that llama.cpp reads and `layers` does not, with the values that make no difference.
+    fixed_in_gguf: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "attention.causal": (True,),
+        "expert_group_count": (0, 1),
+        "nextn_predict_layers": (0,),
+    }
+    tensor_names: ClassVar[dict[str, str]] = {}  # in safetensors, besides the common ones
     activation = "silu"
+    activation_in_config = "hidden_act"
     permuted_in_gguf = True  # so that each rotary pair is side by side
     normalizes_heads = False
     window_period = 0  # every this many blocks, one has no window
@@ -37,8 +62,12 @@ class Llama:
         self.size = settings.count("embedding_length")
         self.epsilon = settings.number("attention.layer_norm_rms_epsilon")
         self.block_count = settings.count("block_count", most=MAX_BLOCKS)
-        settings.ignore("vocab_size", "pooling_type", "rope.scaling.finetuned", "feed_forward_length")
-        settings.choice("attention.causal", True)
+        self.longest_context = longest_context(settings)
+
+    @classmethod
+    def settings_from_gguf(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Those that some converter leaves out, or names in its own way."""
+        return {}
 
     @classmethod
     def settings_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
@@ -49,10 +78,13 @@ class Llama:
         shape = self.weights.rows("token_embd"), self.size
         table = self.weights.matrix("token_embd", *shape, role="vocabulary")
         blocks = [self.block(index, f"blk.{index}") for index in range(self.block_count)]
-        is_tied = "output.weight" not in self.weights and self.settings.choice("tied", True, False)
+        is_tied = "output.weight" not in self.weights
         output = table if is_tied else self.weights.matrix("output", *shape, role="vocabulary")
-        self.settings.ignore("tied")
         return Layers(Embedding(table, 1.0), blocks, self.norm("output_norm"), Head(output))
+
+    def cache_size(self, tokens: int) -> int:
+        """In bytes, for one sequence."""
+        return -(-tokens // TILE) * sum(self.heads(index).tile_size for index in range(self.block_count))
 
     def block(self, index: int, name: str) -> list[Residual]:
         return [
@@ -68,7 +100,10 @@ class Llama:
         matrices = [self.weights.matrix(name, count, cols, role=role) for name, count in rows.items()]
         if not any(f"{name}.bias" in self.weights for name in rows):
             return Linear(matrices)
-        return Linear(matrices, np.concatenate([self.weights.vector(f"{name}.bias", n) for name, n in rows.items()]))
+        return Linear(matrices, np.concatenate([self.bias(f"{name}.bias", count) for name, count in rows.items()]))
+
+    def bias(self, name: str, size: int) -> NDArray[np.float32]:
+        return self.weights.vector(name, size) if name in self.weights else np.zeros(size, np.float32)
 
     def heads(self, index: int) -> Heads:
         count = self.settings.count
@@ -118,16 +153,21 @@ class Llama:
         return scaled_rope(self.settings, self.weights, heads.size, self.settings.number("rope.freq_base", 1e4))
 
     def feed_forward(self, index: int, name: str) -> Mixer:
-        experts = self.settings.count("expert_count", 0, least=0, most=MAX_EXPERTS)
-        used = self.settings.count("expert_used_count", 0, least=min(experts, 1), most=experts or MAX_COUNT)
-        if f"{name}.ffn_gate_inp.weight" not in self.weights:
-            hidden = self.settings.count("feed_forward_length", block=index)
-            gate, up = (self.weights.matrix(f"{name}.ffn_{part}", hidden, self.size) for part in ("gate", "up"))
-            return FeedForward(gate, up, self.linear(hidden, {f"{name}.ffn_down": self.size}), self.activation)
-        if not used or self.activation != "silu":
+        return (self.experts if f"{name}.ffn_gate_inp.weight" in self.weights else self.dense)(index, name)
+
+    def dense(self, index: int, name: str) -> FeedForward:
+        hidden = self.settings.count("feed_forward_length", block=index)
+        gate_and_up = self.linear(self.size, {f"{name}.ffn_gate": hidden, f"{name}.ffn_up": hidden})
+        return FeedForward(gate_and_up, self.linear(hidden, {f"{name}.ffn_down": self.size}), self.activation)
+
+    def experts(self, index: int, name: str) -> Experts:
+        count = self.settings.count
+        experts = count("expert_count", 0, least=0, most=MAX_EXPERTS)
+        if not experts or self.activation != "silu":
             raise ModelFileError(f"{name} has a router, but its settings give it no experts to use")
-        own_key = "expert_feed_forward_length"
-        hidden = self.settings.count(own_key if own_key in self.settings else "feed_forward_length", block=index)
+        used = count("expert_used_count", block=index, most=experts)
+        hidden = count("expert_feed_forward_length", 0, block=index, least=0)
+        hidden = hidden or count("feed_forward_length", block=index)
         router = self.linear(self.size, {f"{name}.ffn_gate_inp": experts}, role="router")
         shapes = {"gate": (hidden, self.size), "up": (hidden, self.size), "down": (self.size, hidden)}
         stacks = [self.weights.matrix(f"{name}.ffn_{part}_exps", experts, *shape) for part, shape in shapes.items()]

@@ -2,15 +2,32 @@
 
 from lanewise.engine.decimals import logarithm
 from lanewise.engine.layers.rope import Rope
-from lanewise.engine.settings import Settings
+from lanewise.engine.settings import MAX_COUNT, Settings
 from lanewise.engine.weights import Weights
 from lanewise.files.errors import ModelFileError
 
 
-def scaled_rope(settings: Settings, weights: Weights, size: int, base: float) -> Rope:
-    rope, kind = Rope.plain(size, base), settings.choice("rope.scaling.type", "linear", "none", "yarn", "llama3")
+def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * logarithm(max(factor, 1))
+
+
+def _stretch(settings: Settings) -> tuple[str, float, int]:
+    """The kind of scaling, its factor, and the context before it."""
+    kind = settings.choice("rope.scaling.type", "linear", "none", "yarn", "llama3")
     factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1.0))
-    context = settings.count("rope.scaling.original_context_length", settings.count("context_length"))
+    context = settings.count("rope.scaling.original_context_length", 0, least=0)
+    return kind, factor, context or settings.count("context_length")
+
+
+def longest_context(settings: Settings) -> int:
+    """Qwen's recipe for long texts adds YaRN, and leaves the stated context as it was."""
+    kind, factor, context = _stretch(settings)
+    stretched = int(factor * context) if kind == "yarn" else 0
+    return min(max(settings.count("context_length"), stretched), MAX_COUNT)
+
+
+def scaled_rope(settings: Settings, weights: Weights, size: int, base: float) -> Rope:
+    rope, (kind, factor, context) = Rope.plain(size, base), _stretch(settings)
     magnitude = settings.number("rope.scaling.attn_factor", 1.0)
     if "rope_freqs.weight" in weights:  # how a GGUF file has Llama 3's scaling
         if not ((divisors := weights.vector("rope_freqs.weight", size // 2)) > 0).all():
@@ -22,9 +39,8 @@ def scaled_rope(settings: Settings, weights: Weights, size: int, base: float) ->
         low, high = (settings.number(f"rope.scaling.{end}_freq_factor") for end in ("low", "high"))
         rope = rope.llama3(factor, context, low, high)
     elif kind == "yarn":
-        settings.choice("rope.scaling.yarn_ext_factor", 1, -1)
         slow = settings.number("rope.scaling.yarn_beta_slow", 1)
         fast = settings.number("rope.scaling.yarn_beta_fast", 32)
         rope = rope.yarn(factor, context, base, slow, fast, settings.choice("rope.scaling.yarn_truncate", True, False))
-        magnitude *= settings.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * logarithm(max(factor, 1)))
+        magnitude *= settings.number("rope.scaling.yarn_attn_factor", yarn_magnitude(factor))
     return Rope(rope.frequencies, magnitude)
