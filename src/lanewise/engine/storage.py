@@ -1,7 +1,5 @@
 """How a model's matrices are held: in which format and layout, and in what memory."""
 
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +16,7 @@ from lanewise.ops.mapped import MappedPanels
 from lanewise.ops.panels import Panels
 from lanewise.ops.quantize import format_to_fit, quantize_in_pieces
 from lanewise.runtime import fresh_pages
+from lanewise.runtime.machine import free_memory
 
 PLAIN_FLOATS = "F32", "F16", "BF16"
 
@@ -27,16 +26,6 @@ def as_floats(raw: NDArray[np.uint8], format: str) -> NDArray[np.float32]:
     if format == "BF16":
         return np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     return raw.view({"F32": np.float32, "F16": np.float16}[format]).astype(np.float32)
-
-
-def free_memory() -> int:
-    """The machine's, or a container's limit if that is less."""
-    import psutil
-
-    free = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # no cgroup, or no limit
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
 
 
 class _Planned(NamedTuple):
