@@ -273,3 +273,14 @@ def test_shards_with_upper_case_extensions_are_found(tmp_path):
         (tmp_path / f"X-0000{number}-of-00002.GGUF").write_text(str(number))
     for source in tmp_path, tmp_path / "X-00002-of-00002.GGUF":
         assert find_source(source).path.with_name("X-00002-of-00002.gguf").read_text() == "2"
+
+
+def test_load_passes_on_its_revision_and_refuses_before_a_large_download(hub, changed, safetensors):
+    first = hub.commit(safetensors)
+    hub.commit({"X-Q8_0.gguf": changed(architecture="mamba").read_bytes()})
+    with pytest.raises(lw.ModelFileError, match="architecture 'mamba'"):
+        lw.load(f"{REPO}:X-Q8_0.gguf")
+    assert not [*hub.cache.rglob("*.gguf")]
+    assert lw.load(REPO, revision=first).architecture == "llama"
+    with pytest.raises(ValueError, match="asks for Q4_K, and quantize for Q8_0"):
+        lw.load(f"{REPO}:Q4_K", revision=first, quantize="Q8_0")

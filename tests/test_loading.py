@@ -99,6 +99,15 @@ def test_what_cannot_be_run_is_refused_by_name(changed, change, message):
         lw.load(changed(**change))
 
 
+def test_a_template_and_a_pretokenizer_can_be_given(changed, model):
+    path = changed(metadata={"tokenizer.ggml.pre": None})
+    with pytest.raises(lw.ModelFileError, match=r"tokenizer\.ggml\.pre"):
+        lw.load(path)
+    given = lw.load(path, pretokenizer="gpt-2", chat_template="{{ messages[0].content }} world")
+    for each in given, pickle.loads(pickle.dumps(given)):
+        assert each.tokenize_chat([{"role": "user", "content": "Hello"}]) == model.tokenize("Hello world")
+
+
 def test_only_floats_are_quantised(tiny_file):
     with pytest.raises(ValueError, match="quantised already, mostly to Q8_0"):
         lw.load(tiny_file("llama", "Q8_0"), quantize="Q4_0")

@@ -62,11 +62,11 @@ def read_language_model(path: Path) -> tuple[GGUFFile, dict[str, Any], dict[str,
 def gguf_settings(name: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     """What a GGUF file of this architecture means by its settings."""
     settings = dict(stored)
+    # The converter writes this for transformers' `attention_factor`, which is the magnitude, and also for
+    # `attn_factor`, which is not. llama.cpp reads it for none of the architectures that load here.
+    settings.pop("rope.scaling.yarn_attn_factor", None)
     if architecture := ARCHITECTURES.get(name):
         refuse_other_values(settings, architecture.fixed_in_gguf)
-        # The converter writes this for transformers' `attention_factor`, which is the magnitude, and also for
-        # `attn_factor`, which is not. llama.cpp never reads it for these architectures.
-        settings.pop("rope.scaling.yarn_attn_factor", None)
         settings = architecture.settings_from_gguf(settings) | settings
     return settings
 

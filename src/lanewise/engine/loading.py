@@ -10,8 +10,10 @@ from lanewise.engine.checkpoint import Checkpoint, read_gguf
 from lanewise.engine.generation.options import check_number
 from lanewise.engine.huggingface import read_folder
 from lanewise.engine.model import Model
+from lanewise.engine.models import ARCHITECTURES, MODEL_TYPES
 from lanewise.engine.settings import MAX_COUNT
 from lanewise.engine.storage import PLAIN_FLOATS, Storage
+from lanewise.files.errors import ModelFileError
 from lanewise.files.sources import find_source
 from lanewise.ops.quantize import check_quantizable
 from lanewise.runtime import thread_count
@@ -25,6 +27,9 @@ def load(
     quantize: str | None = None,
     layout: str | None = None,
     target: str | None = None,
+    revision: str | None = None,
+    chat_template: str | None = None,
+    pretokenizer: str | None = None,
 ) -> Model:
     """Loads a language model.
 
@@ -36,19 +41,28 @@ def load(
         quantize: "Q8_0", "Q4_K" or "Q4_0", for a model that is stored as floats.
         layout: "compact", "expanded" or "mapped". By default, the fastest that fits in memory.
         target: the instruction set. By default LANEWISE_TARGET, or else the best that this CPU has.
+        revision: a branch, tag or commit, for a hub name.
+        chat_template: the source of a Jinja template, in place of the model's own.
+        pretokenizer: a name that llama.cpp has for one, in place of a GGUF file's `tokenizer.ggml.pre`.
     """
     format = None if quantize is None else check_quantizable(quantize)
     storage = Storage(choose_target(target), thread_count(threads), layout)
     if context is not None:
         check_number("context", context, Integral, 1, MAX_COUNT)
-    path, named_format = find_source(source)
+    path, named_format = find_source(source, revision, check_architecture)
     if format and named_format and format.name != named_format:
         raise ValueError(f"{source} asks for {named_format}, and quantize for {format.name}: give only one")
     storage.quantize = check_quantizable(named_format) if named_format else format
     checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
     if format and (stored := _main_format(checkpoint)) not in PLAIN_FLOATS:
         raise ValueError(f"{source} is quantised already, mostly to {stored}: leave quantize out, or load its floats")
-    return Model(str(source), checkpoint, storage, context, threads)
+    return Model(str(source), checkpoint, storage, context, threads, chat_template, pretokenizer)
+
+
+def check_architecture(name: str) -> None:
+    """`name` is a GGUF file's architecture, or a folder's model_type."""
+    if name not in (known := ARCHITECTURES | MODEL_TYPES):
+        raise ModelFileError(f"the model has the architecture {name!r:.60}, and lanewise runs {', '.join(known)}")
 
 
 def _main_format(checkpoint: Checkpoint) -> str:

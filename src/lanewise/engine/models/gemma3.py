@@ -37,6 +37,12 @@ _BLOCKS_IN_27B = 62  # the one size whose scores are not scaled by the head's si
 class Gemma3(Llama):
     name = "gemma3"
     model_types: ClassVar[dict[str, dict[str, Any]]] = {"gemma3": _CONFIG, "gemma3_text": _CONFIG}
+    same_as_head_size = (
+        *Llama.same_as_head_size,
+        "attention.key_length_swa",
+        "attention.value_length_swa",
+        "rope.dimension_count_swa",
+    )
     tensor_names: ClassVar[dict[str, str]] = {
         "post_attention_layernorm": "post_attention_norm",
         "pre_feedforward_layernorm": "ffn_norm",
@@ -74,12 +80,6 @@ class Gemma3(Llama):
     def norm(self, name: str, size: int | None = None) -> Norm:
         norm = super().norm(name, size)
         return norm if self.is_gguf else replace(norm, weight=norm.weight + 1)
-
-    def heads(self, index: int) -> Heads:
-        heads = super().heads(index)
-        for key in "attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa":
-            self.settings.choice(key, heads.size)
-        return heads
 
     def attention_scale(self, heads: Heads) -> float:
         usual = self.size / heads.queries if self.block_count == _BLOCKS_IN_27B else heads.size

@@ -50,6 +50,7 @@ class Llama:
         "expert_group_count": (0, 1),
         "nextn_predict_layers": (0,),
     }
+    same_as_head_size: tuple[str, ...] = "attention.value_length", "rope.dimension_count"
     tensor_names: ClassVar[dict[str, str]] = {}  # in safetensors, besides the common ones
     activation = "silu"
     activation_in_config = "hidden_act"
@@ -115,12 +116,12 @@ class Llama:
                 f"it has {queries} query heads and {keys} key heads of size {size}: the first must be a multiple of "
                 f"the second, and the size even and at most {MAX_HEAD_SIZE}"
             )
-        for key in "attention.value_length", "rope.dimension_count":
-            count(key, size, least=size, most=size)
+        for key in self.same_as_head_size:
+            self.settings.choice(key, size)
         return Heads(queries, keys, size)
 
     def attention(self, index: int, name: str) -> Attention:
-        heads, window = self.heads(index), self.window(index)
+        heads, window = self.heads(index), self.window(self.settings, index)
         width, key_width = heads.queries * heads.size, heads.keys * heads.size
         parts = {f"{name}.attn_q": width, f"{name}.attn_k": key_width, f"{name}.attn_v": key_width}
         layer = Attention(
@@ -141,12 +142,13 @@ class Llama:
     def attention_scale(self, heads: Heads) -> float:
         return 1 / sqrt(heads.size)
 
-    def window(self, index: int) -> int:
+    @classmethod
+    def window(cls, settings: Settings, index: int) -> int:
         """0 for none. The pattern is a period, or says for each block whether it has the window."""
         key = "attention.sliding_window_pattern"
-        pattern = self.settings.count(key, self.window_period, block=index, least=0)
-        slides = pattern if self.settings.is_list(key) else pattern == 0 or (index + 1) % pattern
-        window = self.settings.count("attention.sliding_window", 0, least=0)
+        pattern = settings.count(key, cls.window_period, block=index, least=0)
+        slides = pattern if settings.is_list(key) else pattern == 0 or (index + 1) % pattern
+        window = settings.count("attention.sliding_window", 0, least=0)
         return window if slides else 0
 
     def rope(self, heads: Heads, window: int) -> Rope:
