@@ -13,6 +13,10 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 enum { THREADS = 2, BLOCK = 256, BLOCK_BYTES = 110 };
 
@@ -27,7 +31,7 @@ static void fail(const char *message) {
 
 static void *allocate(int64_t size) {
     if (size < 0) fail("that shape is not valid");
-    void *memory = aligned_alloc(64, size / 64 * 64 + 64);
+    void *memory = malloc(size + 1); /* any address will do, but a multiple of 64 is fastest */
     if (!memory) fail("out of memory");
     return memory;
 }
@@ -53,6 +57,10 @@ static void *multiply_band(void *argument) {
 
 int main(int count, char **arguments) {
     if (count != 4) fail("usage: engine ROWS COLS TOKENS < input > output");
+#ifdef _WIN32
+    _setmode(_fileno(stdin), _O_BINARY);
+    _setmode(_fileno(stdout), _O_BINARY);
+#endif
     rows = atoll(arguments[1]), cols = atoll(arguments[2]), tokens = atoll(arguments[3]);
     gate = read_matrix();
     up = read_matrix();

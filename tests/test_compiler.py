@@ -1,5 +1,7 @@
 """The vector language's arithmetic, the choice of target, and the kernel cache."""
 
+import ctypes
+import mmap
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -9,9 +11,11 @@ import pytest
 from exact import round_to_float32
 
 import lanewise as lw
-from lanewise.compiler import F32, U16, Kernel, Pointer, Value, cache, cpu, llvm, loop
-from lanewise.compiler.emitter import tracing
+from lanewise.compiler import F32, U16, Kernel, Pointer, Value, cache, cpu, llvm, loop, scratch, windows
+from lanewise.compiler.emitter import ENTRY_POINT, byte_array, tracing
 from lanewise.compiler.targets import TARGETS, choose_target
+from lanewise.gates.verify.instructions import instructions
+from lanewise.gates.verify.objects import read_object
 from lanewise.kernels.elementary import exp, round_to_even, silu, to_half
 from lanewise.runtime import Plan, Step, address
 
@@ -160,3 +164,43 @@ plugs[2000].close(), holes[-9].close()
 print(llvm.load_object(object_file, machine) > 0)
 """
     assert python(code) == "True"
+
+
+# (stack, size, probe): calls the probe on that stack, as a function with a frame of that size would on Windows.
+CALL_PROBE = {
+    "x86_64": "4889f0 4889e6 4889fc ffd2 4889f4 c3",
+    "aarch64": "e9030091 ea031eaa 1f000091 2ffc44d3 40003fd6 3f010091 40015fd6",
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux" or mmap.PAGESIZE != 4096, reason="it asks Linux which pages were touched")
+@pytest.mark.parametrize("size", [4096, 4112, 200_000])
+def test_windows_stack_probe_touches_every_page_of_the_frame(size):
+    machine, pages = TARGETS["portable"].machine, 64
+
+    def load(code):
+        ir = f"define void @{ENTRY_POINT}() naked prologue {byte_array(bytes.fromhex(code))} {{ unreachable }}"
+        return llvm.load_object(llvm.compile_object(ir, machine), machine)
+
+    call = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(load(CALL_PROBE[machine.architecture]))
+    stack, touched = np.frombuffer(mmap.mmap(-1, pages * 4096), np.uint8), np.zeros(pages, np.uint8)
+    stack[-1] = 1
+    call(address(stack) + stack.size - 64, size, load(windows.STACK_PROBES[machine.architecture][1]))
+    ctypes.CDLL(None).mincore(*map(ctypes.c_void_p, (address(stack), stack.size, address(touched))))
+    lowest = (stack.size - 64 - size) // 4096
+    assert touched[lowest:].all() and not touched[: lowest - 1].any()
+
+
+@pytest.mark.parametrize(("architecture", "call"), [("x86_64", "call"), ("aarch64", "bl")])
+def test_only_a_large_frame_is_probed_on_windows(architecture, call):
+    @Kernel
+    def framed(target, size, *, x: Pointer):
+        x.store(scratch(size))
+
+    for size in 1000, 5000:
+        machine = llvm.Machine(f"{architecture}-pc-windows-msvc", ())
+        data = llvm.compile_object(framed.trace(TARGETS["portable"], size), machine)
+        is_x86, code, undefined = read_object(data)
+        mnemonics = [text.split()[0] for text, _ in instructions(code, is_x86)]
+        assert (call in mnemonics, undefined) == (size > 4096, [])
+        assert b".pdata" in data

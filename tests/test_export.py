@@ -141,8 +141,8 @@ def test_an_object_for_any_target_stands_alone(run, name, tmp_path):
     header, code = map(Path, printed.splitlines())
     assert (status, header.name) == (0, f"lanewise_q4_0_{name}.h")
     subprocess.run(["cc", "-fsyntax-only", "-Wall", "-Werror", "-x", "c", header], check=True)
+    assert faults(code.read_bytes(), TARGETS[name].features) == []
     if code.read_bytes().startswith(b"\x7fELF"):
-        assert faults(code.read_bytes(), TARGETS[name].features) == []
         with code.open("rb") as file:
             sections = [section.name for section in ELFFile(file).iter_sections()]
         assert not [name for name in sections if name.startswith((".init", ".ctors", ".data", ".bss"))]

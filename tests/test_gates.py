@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from lanewise.compiler import F32, Kernel, Pointer, llvm
+from lanewise.compiler import F32, Kernel, Pointer, llvm, scratch
+from lanewise.compiler.emitter import current
 from lanewise.compiler.targets import PORTABLE, TARGETS, choose_target, usable_targets
 from lanewise.compiler.values import intrinsic
 from lanewise.formats import FORMATS
@@ -93,13 +94,19 @@ def test_an_instruction_is_traced_to_its_feature(code, needs):
     assert [found for _, found in instructions(bytes.fromhex(code + "c3"), is_x86=True)] == [needs, set()]
 
 
-def test_a_call_to_the_c_library_is_found():
+@pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])
+@pytest.mark.parametrize("system", ["unknown-linux-gnu", "pc-windows-msvc", "apple-macosx"])
+def test_calls_to_the_c_library_are_found_and_a_large_frame_needs_none(architecture, system):
     @Kernel
     def careless(target, *, x: Pointer):
+        (x + 8).store(scratch(100_000))
         x.store(intrinsic("exp.f32", F32, x.load(F32)))
+        current().declarations.add("declare void @a_name_too_long_for_coff()")
+        Pointer("@a_name_too_long_for_coff").call()
 
-    machine = llvm.Machine("x86_64-unknown-linux-gnu", ())
-    assert disassembly.faults(llvm.compile_object(careless.trace(PORTABLE), machine), []) == ["it calls expf"]
+    code = llvm.compile_object(careless.trace(PORTABLE), llvm.Machine(f"{architecture}-{system}", ()))
+    prefix = "it calls _" if "apple" in system else "it calls "
+    assert sorted(disassembly.faults(code, [])) == [f"{prefix}a_name_too_long_for_coff", f"{prefix}expf"]
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -6,6 +6,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 ENTRY_POINT = "lanewise_kernel"
+SYSTEM_ATTRIBUTES = "#0"  # a group that every function has, and that is empty unless an OS needs something
+
+
+def byte_array(data: bytes) -> str:
+    return f'[{len(data)} x i8] c"\\{data.hex(chr(92))}"'
 
 
 class Emitter:
@@ -31,7 +36,8 @@ class Emitter:
     def end_function(self, signature: str, result: str = "void") -> None:
         # No library may be called, and a full-width vector must stay one register.
         attributes = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-        self._functions += f"define {signature} {attributes} {{", *self.frame, *self.body, f"ret {result}", "}"
+        head = f"define {signature} {attributes} {SYSTEM_ATTRIBUTES} {{"
+        self._functions += head, *self.frame, *self.body, f"ret {result}", "}"
         self.frame, self.body = [], []
 
     def end_kernel(self, name: str = ENTRY_POINT, linkage: str = "external") -> None:
@@ -39,10 +45,7 @@ class Emitter:
         self.end_function(f"{linkage} void @{name}(ptr %arguments, i64 %begin, i64 %end)")
 
     def text(self) -> str:
-        tables = [
-            f'{name} = private constant [{len(data)} x i8] c"\\{data.hex(chr(92))}", align 64'
-            for data, name in self.tables.items()
-        ]
+        tables = [f"{name} = private constant {byte_array(data)}, align 64" for data, name in self.tables.items()]
         return "\n".join([*tables, *sorted(self.declarations), *self._functions])
 
 

@@ -55,12 +55,10 @@ class Kernel:
     def describe(self, target: Target, *options: Hashable) -> str:
         return f"{self.name}({', '.join(map(str, (target.name, *options)))})"
 
-    def object_file(self, target: Target, *options: Hashable, elf: bool = False) -> bytes:
-        """With `elf`, as on Linux: the same code, but in a container that tools can read on any OS."""
+    def object_file(self, target: Target, *options: Hashable) -> bytes:
         machine = target.machine
-        if elf and "linux" not in machine.triple:
-            machine = machine._replace(triple=f"{machine.triple.partition('-')[0]}-unknown-linux-gnu")
-        sources = cache.source_digest(self.body), cache.source_digest(type(target))
+        definitions: list[Callable[..., object]] = [self.body, type(target)]
+        sources = [cache.source_digest(definition) for definition in definitions]
         description = repr((self.body.__module__, self.body.__qualname__, sources, target, machine, options))
         return cache.cached(description, lambda: llvm.compile_object(self.trace(target, *options), machine))
 

@@ -2,13 +2,13 @@
 
 import ctypes
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
+from lanewise.compiler import windows
 from lanewise.compiler.emitter import ENTRY_POINT
 
 lock = threading.RLock()  # LLVM's global context is not thread-safe
@@ -22,6 +22,14 @@ class Machine(NamedTuple):
     triple: str
     features: tuple[str, ...]
     tuning: tuple[str, ...] = ()  # preferences among those features' instructions
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
 
 
 @cache
@@ -37,13 +45,13 @@ def binding() -> Any:
 def _target_machine(machine: Machine) -> Any:
     return (
         binding()
-        .Target.from_triple(machine.triple)
+        .Target.from_triple(windows.triple(machine.architecture) if machine.is_windows else machine.triple)
         .create_target_machine(
             cpu="generic",
             features=",".join("+" + feature for feature in (*machine.features, *machine.tuning)),
             opt=2,
             reloc="pic",
-            codemodel="jitdefault" if sys.platform == "win32" else "default",
+            codemodel="default",
         )
     )
 
@@ -66,8 +74,8 @@ def _source_order() -> Iterator[None]:
 def compile_object(ir: str, machine: Machine) -> bytes:
     with lock:
         llvm, target_machine = binding(), _target_machine(machine)
-        module = llvm.parse_assembly(ir)
-        module.triple, module.data_layout = machine.triple, str(target_machine.target_data)
+        module = llvm.parse_assembly(ir + windows.support(machine.architecture) if machine.is_windows else ir)
+        module.triple, module.data_layout = target_machine.triple, str(target_machine.target_data)
         module.verify()
         # Kernels are written as they should run, so all they need is their variables moved into registers.
         passes = llvm.create_new_module_pass_manager()

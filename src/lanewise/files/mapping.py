@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import threading
 import weakref
 from pathlib import Path
 from typing import Self
@@ -15,6 +16,7 @@ from lanewise.files.errors import ModelFileError
 from lanewise.runtime import address, owner
 
 _MAPPED_TOGETHER = 2 << 20  # touching a page can bring in this much around it
+_READ_AT_ONCE = 1 << 30  # macOS refuses 2 GiB
 
 
 class MappedFile(mmap.mmap):
@@ -27,6 +29,7 @@ class MappedFile(mmap.mmap):
         self.path, self._opened, self._descriptor = path, opened, os.dup(descriptor)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._start = address(np.frombuffer(self, np.uint8))
+        self._seeking = threading.Lock()
 
     def check(self) -> None:
         """Raises if the file has been written to since it was mapped. It takes about a microsecond."""
@@ -49,15 +52,19 @@ class MappedFile(mmap.mmap):
 
     def read_into(self, buffer: NDArray[np.uint8], offset: int) -> None:
         """By ordinary reads, which come up short where touching the mapping would end the process."""
-        if hasattr(os, "preadv"):
-            while buffer.size:
-                count = os.preadv(self._descriptor, [buffer[: 1 << 30].data], offset)  # macOS refuses 2 GiB at once
-                if not count:
-                    raise self._changed("cut short")
-                buffer, offset = buffer[count:], offset + count
-        else:  # Windows lets nobody shorten a mapped file
-            buffer[:] = np.frombuffer(self, np.uint8, buffer.size, offset)
+        while buffer.size:
+            count = self._read_some(buffer[:_READ_AT_ONCE].data, offset)
+            if not count:
+                raise self._changed("cut short")
+            buffer, offset = buffer[count:], offset + count
         self.check()
+
+    def _read_some(self, buffer: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._descriptor, [buffer], offset)
+        with self._seeking, open(self._descriptor, "rb", buffering=0, closefd=False) as file:
+            file.seek(offset)
+            return file.readinto(buffer)
 
 
 def map_file(path: Path) -> MappedFile | bytes:

@@ -1,6 +1,7 @@
 """NumPy arrays as the memory that kernels work on."""
 
 import mmap
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_void_p
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 from lanewise.compiler import CACHE_LINE
 
 _OBJECT_HEADER = object.__basicsize__
+# Windows has no fork to be private from, and would set aside a copy's worth of its commit limit as well.
+_PRIVATE = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
 _pointer_at = c_void_p.from_address
 
 
@@ -49,7 +52,7 @@ def aligned_bytes(size: int) -> NDArray[np.uint8]:
 def fresh_pages(size: int) -> NDArray[np.uint8]:
     """Zeros that take no memory until they are written to, in huge pages where the OS has them."""
     try:
-        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        pages = mmap.mmap(-1, size, access=_PRIVATE)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size:,} bytes") from None
     with suppress(AttributeError, OSError):

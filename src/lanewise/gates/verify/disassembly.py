@@ -1,15 +1,13 @@
 """Disassembly: a kernel has no instruction outside its target's features, and calls nothing."""
 
-import io
 from collections.abc import Hashable, Sequence
-
-from elftools.elf.elffile import ELFFile
 
 from lanewise.compiler import Kernel, Target
 from lanewise.compiler.targets import PORTABLE, TARGETS
 from lanewise.formats import FORMATS, Format
 from lanewise.gates.catalogue import engine_kernels, kernels, routes
 from lanewise.gates.verify.instructions import instructions
+from lanewise.gates.verify.objects import read_object
 from lanewise.gates.verify.report import Report
 from lanewise.kernels.multiply import multiply
 from lanewise.kernels.narrow import narrow
@@ -18,11 +16,9 @@ from lanewise.runtime.scheduler import run_plan, serve, take_part
 
 
 def faults(object_file: bytes, features: Sequence[str]) -> list[str]:
-    elf = ELFFile(io.BytesIO(object_file))
-    symbols, code = elf.get_section_by_name(".symtab"), elf.get_section_by_name(".text")
-    assert symbols is not None and code is not None and code.data(), "the object file has no code to check"
-    undefined = [s.name for s in symbols.iter_symbols() if s.name and s["st_shndx"] == "SHN_UNDEF"]  # type: ignore[attr-defined]
-    listing = instructions(code.data(), is_x86=elf["e_machine"] == "EM_X86_64")
+    is_x86, code, undefined = read_object(object_file)
+    assert code, "the object file has no code to check"
+    listing = instructions(code, is_x86)
     foreign = [
         f"`{text}` needs {', '.join(sorted(rest))}" for text, needs in listing if (rest := needs.difference(features))
     ]
@@ -30,7 +26,7 @@ def faults(object_file: bytes, features: Sequence[str]) -> list[str]:
 
 
 def _inspect(report: Report, kernel: Kernel, target: Target, options: tuple[Hashable, ...]) -> None:
-    found = faults(kernel.object_file(target, *options, elf=True), target.features)
+    found = faults(kernel.object_file(target, *options), target.features)
     report.expect(not found, f"{kernel.describe(target, *options)}: {'; '.join(found[:3])}")
 
 
@@ -43,10 +39,10 @@ def check(format: Format, targets: Sequence[Target]) -> Report:
     return report
 
 
-def check_shared(targets: Sequence[Target]) -> Report:
+def check_shared(targets: Sequence[Target], portable: Target = PORTABLE) -> Report:
     report = Report("disassembly", "the runtime and the engine")
     for kernel in (run_plan, serve, take_part, narrow):
-        _inspect(report, kernel, PORTABLE, ())
+        _inspect(report, kernel, portable, ())
     for target in targets:
         for kernel, options in () if target.gathers else engine_kernels():
             _inspect(report, kernel, target, options)
@@ -57,7 +53,7 @@ def refute() -> Report:
     """The check must fail where a kernel is passed off as a poorer target's."""
     report, layout = Report("disassembly", "richer kernels as poorer ones"), find_layout(FORMATS["Q4_K"], "compact")
     for richer, poorer in ("avx512", "avx2"), ("avxvnni", "avx2"), ("avx2", "portable"), ("neon", "portable"):
-        object_file = multiply.object_file(TARGETS[richer], layout, "int8", 1, elf=True)
+        object_file = multiply.object_file(TARGETS[richer], layout, "int8", 1)
         report.expect(faults(object_file, TARGETS[poorer].features), f"an {richer} kernel passed as {poorer}")
     report.detail = "" if report.failures else "refused, as they must be"
     return report

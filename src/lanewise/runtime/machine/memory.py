@@ -1,5 +1,6 @@
 """How much more memory this process may take."""
 
+import ctypes
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from lanewise.runtime.machine.linux import ROOT, control_groups, numbers, table
 
 _STRICT_OVERCOMMIT = 2
+_AVAILABLE_COMMIT = 4
 
 
 def free_memory(root: Path = ROOT) -> int:
@@ -35,6 +37,10 @@ def _room_in_machine(root: Path) -> Iterator[int]:
         import psutil
 
         yield psutil.virtual_memory().available
+    if sys.platform == "win32":  # it never overcommits, and an allocation fails once its commit limit is reached
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
+        if ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+            yield status[_AVAILABLE_COMMIT]
     if numbers(root / "proc/sys/vm/overcommit_memory") == [_STRICT_OVERCOMMIT]:
         yield sizes["CommitLimit"] - sizes["Committed_AS"]
 
