@@ -258,6 +258,40 @@ def test_a_bad_file_is_refused_by_name(tmp_path, change, words):
         from_gguf(tiny.write_gguf(tmp_path / "m.gguf", architecture, metadata, tensors))
 
 
+@pytest.mark.parametrize(("name", "settings"), tiny.HARMLESS, ids=str)
+def test_what_llama_cpp_does_not_read_changes_nothing(changed, name, settings):
+    assert error(from_gguf(changed(settings, name=name))(IDS).logits, tiny.reference(name)(IDS).logits) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "settings"), tiny.UNSUPPORTED, ids=str)
+def test_what_llama_cpp_reads_and_transformers_lacks_is_refused_by_name(changed, name, settings):
+    with pytest.raises(lw.ModelFileError, match=f"{next(iter(settings))} is"):
+        from_gguf(changed(settings, name=name))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "tensors"),
+    [
+        *(("gemma3", ollamas, tiny.VISION_TOWER) for _, ollamas in tiny.OLLAMA_GEMMAS),
+        ("gemma3", {"attention.sliding_window_pattern": [True, False] * 3}, {}),
+        ("gemma3", {"attention.sliding_window": None}, {}),
+        ("qwen2", {"context_length": 128, "rope.scaling.original_context_length": None}, {}),
+        ("qwen2", {"rope.scaling.attn_factor": 0.7, "rope.scaling.yarn_truncate": False}, {}),
+    ],
+)
+def test_a_file_means_what_it_does_to_the_engine(changed, name, settings, tensors):
+    path = changed(settings, tensors, name)
+    model, engine = from_gguf(path), lw.load(path)
+    assert model.config.max_position_embeddings == engine.context
+    assert error(model(IDS).logits[0], torch.from_numpy(engine.logits(IDS[0].tolist()))) < 1.5e-3
+
+
+def test_an_id_past_the_vocabulary_is_left_out(changed):
+    ids = {f"tokenizer.ggml.{role}_token_id": len(tiny.TOKENS) for role in ("eos", "padding")}
+    config = from_gguf(changed(metadata=ids)).config
+    assert (config.bos_token_id, config.eos_token_id, config.pad_token_id) == (tiny.BOS, None, None)
+
+
 def test_an_unknown_architecture_is_named(tmp_path):
     with pytest.raises(lw.ModelFileError, match="architecture novel"):
         from_gguf(tiny.write_gguf(tmp_path / "m.gguf", "novel", *tiny.gguf_parts("qwen3")[1:]))

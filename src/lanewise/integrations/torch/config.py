@@ -10,6 +10,9 @@ import numpy as np
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.integrations.gguf.gguf_config_mapping import GGUF_CONFIG_ARCHS
 
+from lanewise.engine.models import ARCHITECTURES
+from lanewise.engine.models.scaling import longest_context, yarn_magnitude
+from lanewise.engine.settings import Settings, refuse_other_values
 from lanewise.engine.storage import as_floats
 from lanewise.files.errors import ModelFileError
 from lanewise.files.stored import Stored
@@ -42,28 +45,27 @@ _GEMMA4 = {
 _ROPE = {
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
-    "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
 }
 _BLOCKS_IN_27B = {"gemma2": 46, "gemma3": 62}  # the one size whose scores are not scaled by the head's size
 
 
-def read_config(metadata: Mapping[str, Any], tensors: dict[str, Stored]) -> Any:
+def read_config(metadata: Mapping[str, Any], settings: dict[str, Any], tensors: dict[str, Stored]) -> Any:
     """Takes out of `tensors` those that become settings."""
-    architecture = metadata.get("general.architecture")
-    if not isinstance(architecture, str) or "token_embd.weight" not in tensors:
-        raise ModelFileError("it is not a language model: it lacks general.architecture or 'token_embd.weight'")
-    if any(key.startswith("prism.hadamard.") for key in metadata):
-        raise ModelFileError("its weights are rotated (prism.hadamard), which transformers' models do not undo")
-    prefix = f"{architecture}."
-    settings = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    architecture = metadata["general.architecture"]
+    if "token_embd.weight" not in tensors:
+        raise ModelFileError("it is not a language model: it lacks 'token_embd.weight'")
+    if not architecture.startswith("t5"):  # whose encoder does look ahead
+        refuse_other_values(settings, {"attention.causal": (True,)})
     values = _as_transformers_reads(
         "llama" if architecture in LIKE_LLAMA else architecture, settings, metadata, tensors
     )
     values["vocab_size"] = tensors["token_embd.weight"].shape[0]
-    for role in "bos", "eos", "pad":  # a class's default is an id in some other vocabulary
-        values.setdefault(f"{role}_token_id", None)
+    for name in "bos_token_id", "eos_token_id", "pad_token_id":
+        token = values.get(name)  # a class's default is an id in some other vocabulary
+        values[name] = None if isinstance(token, int) and not 0 <= token < values["vocab_size"] else token
     if architecture not in GGUF_CONFIG_ARCHS:
         _correct(values, architecture, settings, tensors)
     return AutoConfig.for_model(**values)
@@ -98,9 +100,10 @@ def _as_transformers_reads(
 
 def _correct(values: dict[str, Any], architecture: str, settings: dict[str, Any], tensors: dict[str, Stored]) -> None:
     """Without these, transformers runs a model with its class's defaults, and so gives wrong results."""
+    if architecture in ARCHITECTURES:
+        values["attention_bias"] = "blk.0.attn_q.bias" in tensors
     if architecture in LIKE_LLAMA:
         values["model_type"] = "mixtral" if architecture == "llama" and settings.get("expert_count") else architecture
-        values["attention_bias"] = "blk.0.attn_q.bias" in tensors
         values["mlp_bias"] = "blk.0.ffn_up.bias" in tensors
         if values["model_type"] == "llama" and settings.get("attention.sliding_window"):
             values["model_type"] = "mistral"
@@ -132,6 +135,14 @@ def _correct(values: dict[str, Any], architecture: str, settings: dict[str, Any]
         is_27b = values["num_hidden_layers"] == _BLOCKS_IN_27B[architecture]
         width = values["hidden_size"] // values["num_attention_heads"]
         values["query_pre_attn_scalar"] = width if is_27b else values.get("head_dim", defaults.head_dim)
+    if known := ARCHITECTURES.get(architecture):
+        refuse_other_values(settings, dict.fromkeys(known.same_as_head_size, (_head_size(values),)))
+    if architecture == "gemma3":
+        windows = (
+            ARCHITECTURES[architecture].window(Settings(settings), i) for i in range(values["num_hidden_layers"])
+        )
+        values["layer_types"] = ["sliding_attention" if window else "full_attention" for window in windows]
+        values["sliding_window"] = values.get("sliding_window") or defaults.sliding_window  # it must have one
     if getattr(defaults, "rope_parameters", None):
         rope = _rope(values, settings, tensors)
         if architecture == "gemma3":
@@ -140,11 +151,15 @@ def _correct(values: dict[str, Any], architecture: str, settings: dict[str, Any]
         values["rope_parameters"] = rope
 
 
+def _head_size(values: dict[str, Any]) -> int:
+    return int(values.get("head_dim") or values["hidden_size"] // values["num_attention_heads"])
+
+
 def _rope(values: dict[str, Any], settings: dict[str, Any], tensors: dict[str, Stored]) -> dict[str, Any]:
     for name in "rope_theta", "rope_scaling":
         values.pop(name, None)
     rope = {"rope_type": "default", "rope_theta": settings.get("rope.freq_base", 1e4)}
-    size = values.get("head_dim") or values["hidden_size"] // values["num_attention_heads"]
+    size = _head_size(values)
     if (rotated := settings.get("rope.dimension_count", size)) != size or values["model_type"] == "stablelm":
         rope["partial_rotary_factor"] = values["partial_rotary_factor"] = rotated / size
     scaling = {name: settings[full] for key, name in _ROPE.items() if (full := f"rope.scaling.{key}") in settings}
@@ -158,11 +173,15 @@ def _rope(values: dict[str, Any], settings: dict[str, Any], tensors: dict[str, S
         values["original_max_position_embeddings"] = original = scaling["original_max_position_embeddings"]
         factor = values["max_position_embeddings"] / original
         return rope | scaling | {"rope_type": "longrope", "factor": factor, "attention_factor": magnitude}
-    if kind not in ("none", "linear", "yarn") or magnitude != 1:
-        raise ModelFileError(f"its rope scaling, {kind!r} with a magnitude of {magnitude}, is not supported")
-    if kind == "none" or factor == 1:
-        return rope
-    return rope | {"rope_type": kind, "factor": float(factor)} | (scaling if kind == "yarn" else {})
+    if kind == "yarn":
+        scaling["original_max_position_embeddings"] = (
+            scaling.get("original_max_position_embeddings") or values["max_position_embeddings"]
+        )
+        values["max_position_embeddings"] = longest_context(Settings(settings))
+        magnitude *= yarn_magnitude(factor)
+        return rope | scaling | {"rope_type": kind, "factor": float(factor), "attention_factor": magnitude}
+    refuse_other_values(settings, {"rope.scaling.type": ("none", "linear", "yarn"), "rope.scaling.attn_factor": (1,)})
+    return rope if kind == "none" or factor == 1 else rope | {"rope_type": kind, "factor": float(factor)}
 
 
 def _type(value: Any) -> gguf.GGUFValueType:

@@ -10,11 +10,10 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lanewise.engine.checkpoint import split_gate_from_up
+from lanewise.engine.checkpoint import read_language_model
 from lanewise.files.errors import ModelFileError
 from lanewise.files.mapping import release
-from lanewise.files.shards import read_shards
-from lanewise.files.stored import Stored, without_repeats
+from lanewise.files.stored import Stored
 from lanewise.formats import FORMATS
 from lanewise.integrations.torch.config import read_config
 from lanewise.integrations.torch.fused import fuse
@@ -38,10 +37,9 @@ def from_gguf(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32, 
         raise ValueError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}")
     if layout not in LAYOUTS or layout == "mapped":
         raise ValueError(f"layout must be 'compact' or 'expanded', not {layout!r}")
-    file, stored = read_shards(Path(path))
-    tensors = without_repeats(each for name, tensor in stored.items() for each in split_gate_from_up(name, tensor))
+    file, settings, tensors = read_language_model(Path(path))
     try:
-        model = _empty_model(read_config(file.metadata, tensors), dtype)
+        model = _empty_model(read_config(file.metadata, settings, tensors), dtype)
         _Loader(model, file.metadata["general.architecture"], tensors, layout).fill()
     except ModelFileError as error:
         raise ModelFileError(f"cannot load {path}: {error}") from None
