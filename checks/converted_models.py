@@ -1,0 +1,117 @@
+"""The tests' tiny models, through llama.cpp's real converter. It is a part of llama_cpp.py."""
+
+import json
+import logging
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stderr
+from io import StringIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import convert_hf_to_gguf
+import numpy as np
+import tiny
+import torch
+import transformers
+from conversion.base import TextModel
+
+import lanewise as lw
+
+TOKENS = np.random.default_rng(0).integers(0, len(tiny.TOKENS), 100)
+TEXT = "Hello world, and the rest of the é12 system.\n\n  It is testing: user to assistant!" * 16
+CONTEXT = 256  # the least that llama.cpp has; llama-perplexity wants a text of twice as many tokens
+CLOSE = 1.5e-3  # the float16 cache alone moves these models' logits by up to 6e-4
+
+
+class Case(NamedTuple):
+    variant: str
+    config: Mapping[str, Any] = {}  # changes to the folder's
+    options: Sequence[str] = ()  # for the converter
+    lost: Mapping[str, Any] = {}  # what the file implies, in place of the settings that the converter drops
+
+
+_YARN = tiny.VARIANTS["qwen2"]["rope_parameters"]
+_REFUSED = "qwen3moe_mixed"  # the converter takes no dense layer among mixtures
+CASES = {name: Case(name) for name in tiny.VARIANTS if name != _REFUSED} | {
+    "mistral": Case("mistral", lost={"sliding_window": None}),
+    "qwen2_window": Case("qwen2_window", lost={"layer_types": ["full_attention"] * 3}),
+    "gemma3_scalar": Case(
+        "gemma3_scalar", lost={"query_pre_attn_scalar": 32, "layer_types": ["sliding_attention"] * 3}
+    ),
+    "YaRN with attn_factor": Case("qwen3", {"rope_parameters": _YARN | {"attn_factor": 0.878}}),
+    "no shared expert": Case("qwen3moe", {"shared_expert_intermediate_size": 0}),
+    "fused attention": Case("qwen2", options=["--fuse-qkv"]),
+}
+
+
+def check_models(binaries: Path | None) -> Iterator[tuple[bool, str]]:
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    for name, case in CASES.items():
+        with TemporaryDirectory() as folder:
+            try:
+                for passed, line in check_case(case, Path(folder), binaries):
+                    yield passed, f"{name}: {line}"
+            except (ValueError, OSError) as error:
+                yield False, f"{name}: {error}"
+
+
+def check_case(case: Case, folder: Path, binaries: Path | None) -> Iterator[tuple[bool, str]]:
+    config = tiny.save_folder(case.variant, folder) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | case.config))
+    model = lw.load(path := convert(folder, case.options))
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **case.lost)
+    with torch.no_grad():
+        error = distance(model.logits(TOKENS), reference(torch.tensor(TOKENS)[None]).logits[0].numpy())
+    dropped = f", less the {' and '.join(case.lost)} that the converter drops" if case.lost else ""
+    yield error < CLOSE, f"logits within {error:.1e} of transformers'{dropped}"
+    if model.tokenize(TEXT) != transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(TEXT):
+        yield False, "its tokens are not transformers'"
+    if binaries:
+        tokens, theirs = run_llama_cpp(binaries, path)
+        if tokens != model.tokenize(TEXT)[:CONTEXT]:
+            yield False, "its tokens are not llama.cpp's"
+        ours = model.logits(tokens)[CONTEXT // 2 : -1]
+        error = distance(centred(ours), centred(theirs))
+        yield error < CLOSE, f"logits within {error:.1e} of llama.cpp's"
+
+
+def convert(folder: Path, options: Sequence[str]) -> Path:
+    """The converter knows a pretokenizer only by a hash of a published vocabulary, so it is told the tiny one's."""
+    path = folder / "model.gguf"
+    with (
+        patch("sys.argv", ["convert", str(folder), "--outtype", "f32", "--outfile", str(path), *options]),
+        patch.object(TextModel, "get_vocab_base_pre", return_value="gpt-2"),
+        redirect_stderr(StringIO()),  # its progress bars
+    ):
+        convert_hf_to_gguf.main()
+    return path
+
+
+def run_llama_cpp(binaries: Path, path: Path) -> tuple[list[int], np.ndarray]:
+    """The text's first chunk of tokens, and the log-probabilities that llama-perplexity saves for its second half."""
+    saved = path.with_name("logits")
+    options = "-c", CONTEXT, "--chunks", 1, "-t", 1, "-fa", "off", "--save-all-logits", saved
+    command = binaries / "llama-perplexity", "-m", path, "-p", TEXT, *options
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise OSError(f"llama-perplexity failed: {done.stderr[-400:]}")
+    size = len(tiny.TOKENS)
+    row = np.dtype([("step", "f4"), ("least", "f4"), ("steps", "u2", size + size % 2)])
+    with saved.open("rb") as file:
+        tokens = np.fromfile(file, np.int32, CONTEXT, offset=20)  # past its magic and three counts
+        rows = np.fromfile(file, row)
+    return tokens.tolist(), rows["least"][:, None] + rows["step"][:, None] * rows["steps"][:, :size]
+
+
+def centred(logits: np.ndarray) -> np.ndarray:
+    """Without the constant that each row may have, and without the depths that llama-perplexity does not save."""
+    kept = np.maximum(logits, logits.max(axis=1, keepdims=True) - 16)
+    return kept - kept.mean(axis=1, keepdims=True)
+
+
+def distance(found: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
