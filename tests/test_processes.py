@@ -8,7 +8,7 @@ import tiny
 import lanewise as lw
 from lanewise.runtime import pool
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fork, signals and limits")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fork, affinity or limits")
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +29,7 @@ def works(): return np.array_equal(model.logits(prompt), logits) and reply() == 
 """
 
 
+@linux_only
 def test_forks_while_another_thread_generates_and_one_is_under_way(python, set_up):
     code = """
 stream = model.generate(prompt, max_tokens=20)
@@ -67,7 +68,7 @@ def test_a_real_ctrl_c_during_a_long_prompt(python, set_up):
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for delay in 0.01, 0.3, 0.6:
     try:
-        threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
         next(model.generate(prompt * 5000))
     except KeyboardInterrupt: print(works(), end=" ")
 """
@@ -120,6 +121,7 @@ def test_ctrl_c_as_a_worker_starts_does_not_give_its_seat_away(monkeypatch):
     assert len(set(seats)) == len(seats) == 2
 
 
+@linux_only
 def test_far_more_threads_than_cores_and_then_none_to_be_had(python, set_up):
     code = """
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -132,6 +134,7 @@ print(works())
     assert python(set_up + code) == "True True"
 
 
+@linux_only
 def test_running_out_of_memory_is_a_memory_error(python, set_up):
     code = """
 import psutil, resource
