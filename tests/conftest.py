@@ -1,4 +1,5 @@
 import functools
+import io
 import os
 import subprocess
 import sys
@@ -82,6 +83,7 @@ def run(capsys, monkeypatch):
     """Gives the exit status, and what was printed. Timings are cut short: no test here depends on one."""
     monkeypatch.setattr(timing, "ROUND_SECONDS", 0)
     monkeypatch.setattr(bench, "RAM_BYTES", 1 << 20)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
 
     def run(*arguments):
         with pytest.raises(SystemExit) as stop:

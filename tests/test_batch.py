@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from dataclasses import dataclass
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -14,8 +15,10 @@ import tiny
 
 import lanewise as lw
 from lanewise.cli import main
+from lanewise.engine.generation.options import Options
 from lanewise.integrations.batch import job
 from lanewise.integrations.batch.resuming import open_output
+from lanewise.integrations.batch.tags import Setup, tagged_tasks
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "prompts.jsonl"
 DRAWN = "--max-tokens", 8, "--temperature", 1
@@ -204,7 +207,7 @@ def test_another_jobs_output_is_refused_and_left_alone(batch, model, tiny_file, 
     assert "a job with another model." in refusal(source=tiny_file("llama"))
     for options in ("--seed", 1), ("--score",), ("--raw",), ("--context", 64), ("--system", "brief"):
         assert "a job with other options." in refusal(*options)
-    for foreign in b"notes", b"\n", numbered(3):
+    for foreign in b"notes", b"\nnotes\n", numbered(3):
         assert "is not an output of" in refusal(over=foreign)
     for damaged in first + third, first + first, first + b"notes", first + second[:70] + b"\n" + third:
         assert "changed or damaged at its line 2" in refusal(over=damaged)
@@ -231,7 +234,7 @@ def test_the_output_must_be_a_file_of_its_own(run, model, tmp_path):
 
 
 def test_a_second_run_on_one_output_is_refused(batch, output):
-    with open_output(output, "tag"):
+    with open_output(output, ["tag"]):
         status, data = batch(numbered(1), *DRAWN)
     assert "another run is writing" in status and not data
 
@@ -292,3 +295,109 @@ def test_a_job_keeps_one_date_for_a_template_that_asks(batch, tmp_path):
     assert job(over=start) == (0, dated)
     status, left = job("--date", "2001-02-04", over=start)
     assert "begun with the date 2001-02-03" in status and left == start
+
+
+def texts(batch, lines, *options):
+    return [each.get("error") or each["text"] for each in records(batch(jsonl(*lines), *options)[1])]
+
+
+def test_openais_fields_are_applied(batch, model):
+    def answer(messages=HELLO, **options):
+        return "".join(model.chat(messages, **{"max_tokens": 8} | options))
+
+    brief, schema = [{"role": "system", "content": "brief"}, *HELLO], {"const": {"a": 1}}
+    idle = {"n": 1, "logprobs": False, "presence_penalty": 0, "tool_choice": "auto", "model": "x", "body": "data"}
+    body = {"model": "x", "messages": HELLO, "max_completion_tokens": 2}
+    formatted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    cases = [
+        ({"prompt": "Hello", "system": "brief"}, answer(brief)),
+        ({"messages": HELLO, "system": "brief"}, answer(brief)),
+        ({"prompt": "Hello", "max_completion_tokens": 2}, answer(max_tokens=2)),
+        ({"prompt": "Hello", "response_format": {"type": "text"}, **idle}, answer()),
+        ({"prompt": "Hello", "response_format": {"type": "json_object"}}, answer(schema={"type": "object"})),
+        ({"prompt": "Hello", "response_format": formatted}, answer(schema=schema)),
+        ({"prompt": "Hello", "tools": [{"type": "function"}], "tool_choice": "none"}, answer()),
+        ({"prompt": "Hello", "stop_token_ids": [int(model.logits(HELLO)[-1].argmax())]}, ""),
+        ({"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}, answer(max_tokens=2)),
+        ({"url": "/v1/completions", "body": {"prompt": "Hello"}}, "".join(model.generate("Hello", max_tokens=8))),
+    ]
+    assert texts(batch, [line for line, _ in cases], "--max-tokens", 8) == [text for _, text in cases]
+
+
+def test_a_field_that_cannot_be_applied_fails_its_line_by_name(batch):
+    fields = {
+        "n": 2,
+        "tool_choice": "required",
+        "logprobs": True,
+        "response_format": {"type": "xml"},
+        "chat_template_kwargs": [],
+        "max_completion_tokens": 2,
+        "system": 1,
+        "grammar": "root ::= 'a'",
+    }
+    lines = {name: {"prompt": "Hello", "max_tokens": 1, name: value} for name, value in fields.items()}
+    lines["mirostat"] = {"body": {"messages": HELLO, "mirostat": 2}}
+    lines["embeddings"] = {"url": "/v1/embeddings", "body": {"input": "Hello"}}
+    answers = records(batch(jsonl(*lines.values()))[1])
+    assert [name for name, each in zip(lines, answers, strict=True) if name not in each.get("error", "")] == []
+
+
+def test_a_templates_variables_come_from_the_command_and_the_line(batch, model):
+    template = "{{ messages[0].content }}{{ ' the user' if enable_thinking }}"
+    lines = [{"prompt": "Hello"}, {"prompt": "Hello", "chat_template_kwargs": {"enable_thinking": False}}]
+    options = "--max-tokens", 4, "--chat-template", template, "--var"
+    expected = ["".join(model.generate(text, max_tokens=4)) for text in ("Hello the user", "Hello")]
+    assert texts(batch, lines, *options, "enable_thinking=true") == expected
+
+
+def test_special_reads_control_tokens(batch):
+    framed = {"prompt": "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"}
+    assert texts(batch, [framed], *DRAWN, "--special") == texts(batch, [{"prompt": "Hello"}], *DRAWN)
+
+
+def test_a_table_from_pandas_gives_the_same_answers(batch):
+    clean = {"prompt": "Hello", "max_tokens": 5, "seed": 3}, {"prompt": "Hello"}
+    gaps = dict.fromkeys(["max_tokens", "seed", "system", "messages"], float("nan"))
+    table = {"prompt": "Hello", "max_tokens": 5.0, "seed": 3.0}, {"prompt": "Hello", **gaps}
+    assert texts(batch, table, *DRAWN) == texts(batch, clean, *DRAWN)
+    assert b"NaN" not in batch(jsonl(*table), *DRAWN)[1]
+    assert "must be an integer" in texts(batch, [{"prompt": "Hello", "max_tokens": 5.5}])[0]
+
+
+def test_an_output_that_an_editor_saved_resumes(batch):
+    whole = batch(numbered(3), *DRAWN)[1]
+    first, second, _ = whole.splitlines(keepends=True)
+    for over in whole + b"\n", first + b"\n \n", first + second[:70] + b"\n", first + second.strip(), b"\n":
+        assert batch(numbered(3), *DRAWN, over=over) == (0, whole)
+    status, data = batch(numbered(3), *DRAWN, over=b"\xef\xbb\xbf" + (first + second + b"\n").replace(b"\n", b"\r\n"))
+    assert (status, records(data)) == (0, records(whole))
+
+
+def test_a_vast_system_message_fails_its_line_alone(batch):
+    vast, small = texts(batch, [{"prompt": "Hello", "system": "the user " * 1_100_000}, {"prompt": "Hello"}], *DRAWN)
+    assert "or more tokens do not fit" in vast and "do not fit" not in small
+
+
+def test_a_job_of_version_0_2_resumes_as_it_began(batch):
+    """Its model asks for a temperature, which that version did not read; nor did it read a line's "n" or "system"."""
+    folder = Path(__file__).parent / "data" / "batch-0.2.1"
+    prompts, begun = ((folder / name).read_bytes() for name in ("prompts.jsonl", "half-done.jsonl"))
+    job = partial(batch, prompts, source=folder / "model.gguf")
+    status, data = job("--max-tokens", 8, over=begun)
+    chat = partial(lw.load(folder / "model.gguf").chat, [{"role": "user", "content": "the user"}], max_tokens=8)
+    assert (status, len(records(data))) == (0, 4) and data.startswith(begun)
+    assert records(data)[2]["text"] == "".join(chat(temperature=0)) != "".join(chat(seed=0))
+    assert job("--max-tokens", 8, over=begun[:40])[1].count(b"\n") == 4
+    assert "a job with other options" in job("--max-tokens", 9, over=begun)[0]
+    assert "a job with other options" in job("--max-tokens", 8, "--stop-token", 1, over=begun)[0]
+
+
+def test_a_new_option_changes_no_tag(model):
+    @dataclass(frozen=True, kw_only=True)
+    class Later(Options):
+        novelty: float = 0.0
+
+    def tag(options):
+        return next(iter(tagged_tasks([], Path(model.source), job.Task(sampling=options), Setup())))
+
+    assert tag(Options(top_k=3)) == tag(Later(top_k=3)) != tag(Later(top_k=3, novelty=1))

@@ -1,7 +1,11 @@
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
+import tiny
 from test_gguf import write
 
 from lanewise.compiler.targets import choose_target
@@ -70,7 +74,7 @@ def test_verify_fails_aloud(run, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["inspect", "missing.gguf"], "No such file"),
+        (["inspect", "missing.gguf"], "no such file"),
         (["inspect", __file__], "not a GGUF file"),
         (["bench", "--format", "Q9"], "no kernel for the format 'Q9'"),
         (["bench", "--shape", "big"], "ROWSxCOLUMNS"),
@@ -86,3 +90,43 @@ def test_a_mistake_gives_one_line_that_names_it(run, arguments, cause):
     status, _ = run(*arguments)
     assert status.startswith("lanewise: ")
     assert cause in status
+
+
+def test_help_leads_with_running_a_model(run):
+    text = run("--help")[1]
+    assert text.index("lanewise run ") < text.index("Hold a conversation") < text.index("batch") < text.index("bench")
+
+
+@pytest.mark.parametrize(
+    ("environment", "shown"),
+    [
+        ({"PYTHONIOENCODING": "cp1252"}, b"\xe9\\U0001f600"),
+        ({"PYTHONIOENCODING": "ascii"}, b"\\xe9\\U0001f600"),
+        ({"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}, "é😀".encode()),
+    ],
+)
+def test_any_encoding_of_standard_output_serves(tmp_path, environment, shown):
+    path = tiny.write_gguf(tmp_path / "a.gguf", "llama", {"general.name": "é😀"}, {})
+    command = [sys.executable, "-m", "lanewise", "inspect", path]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, check=True)
+    assert shown in done.stdout
+
+
+@pytest.mark.parametrize("command", ["--help", "inspect {}", "run {} Hello --max-tokens 9", "chat {} --max-tokens 9"])
+def test_a_closed_pipe_ends_a_command_quietly(model, command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, "-m", "lanewise", *(word.format(model.source) for word in command.split())]
+    done = subprocess.run(words, input=b"Hello\n", stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert done.stderr == b""
+
+
+def test_ctrl_c_leaves_no_traceback(run, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(verify, "verify", interrupted)
+    assert run("verify")[0] == 130
+    monkeypatch.setattr("lanewise.cli.import_module", interrupted)
+    assert run("verify")[0] == 130

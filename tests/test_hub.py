@@ -284,3 +284,21 @@ def test_load_passes_on_its_revision_and_refuses_before_a_large_download(hub, ch
     assert lw.load(REPO, revision=first).architecture == "llama"
     with pytest.raises(ValueError, match="asks for Q4_K, and quantize for Q8_0"):
         lw.load(f"{REPO}:Q4_K", revision=first, quantize="Q8_0")
+
+
+def test_the_commands_take_hub_names(hub, run, safetensors, tiny_file, tmp_path):
+    first = hub.commit({"X-Q8_0.gguf": tiny_file("llama", "Q8_0").read_bytes()})
+    assert "GGUF version 3" in run("inspect", REPO)[1]
+    hub.commit(safetensors)
+    assert "GGUF version 3" in run("inspect", REPO)[1]
+    assert run("pull", REPO) == (0, f"{find_source(REPO).path}\n")
+    assert "model.embed_tokens.weight" in run("inspect", REPO)[1]
+    assert "GGUF version 3" in run("inspect", REPO, "--revision", first)[1]
+    assert "quantised already" in run("run", REPO, "Hi", "--revision", first, "--quantize", "Q4_0")[0]
+
+    hub.commit(safetensors | {"config.json": b'{"model_type": "bert"}', "model.safetensors": b"new"}, branch="bert")
+    (tmp_path / "in").write_text('{"prompt": "Hello"}')
+    hub.downloads.clear()
+    for command, *rest in ("run", "Hello"), ("pull",), ("batch", tmp_path / "in", "-o", tmp_path / "out"):
+        assert "'bert'" in run(command, f"{REPO}@bert", *rest)[0]
+    assert hub.downloads == ["config.json"]

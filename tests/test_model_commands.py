@@ -1,14 +1,21 @@
 import io
 import json
+import os
 import sys
+import threading
 
 import numpy as np
 import pytest
 import tiny
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 
-from lanewise.cli import main
+from lanewise.cli import main, reading
+from lanewise.cli.editor import typed_messages
 from lanewise.cli.terminal import print_stream
 from lanewise.engine.model import Model
+from lanewise.text import Tokenizer
 
 
 def typed(monkeypatch, data):
@@ -46,16 +53,126 @@ def test_a_templates_complaint_cannot_control_the_terminal(tmp_path, monkeypatch
     assert "these messages: \\x1b[2J" in capsys.readouterr().err
 
 
-def test_chat_remembers_until_cleared(run, model, monkeypatch):
-    seen, chat = [], Model.chat
-    monkeypatch.setattr(
-        Model, "chat", lambda self, messages, **rest: seen.append(messages) or chat(self, messages, **rest)
+@pytest.fixture
+def prompts(monkeypatch):
+    """The text of each prompt that is answered."""
+    seen, generate = [], Model.generate
+
+    def spy(self, tokens, **options):
+        seen.append(self.detokenize(tokens, special=True))
+        yield from generate(self, tokens, **options)
+
+    monkeypatch.setattr(Model, "generate", spy)
+    return seen
+
+
+def test_run_gives_the_model_both_a_pipe_and_a_prompt(run, model, monkeypatch, prompts):
+    for options in (), ("--stdin",), ("--no-stdin",):
+        typed(monkeypatch, b"The code is 7421.\n")
+        assert run("run", model.source, "What is it?", "--raw", "--max-tokens", 1, *options)[0] == 0
+    assert prompts == [*["The code is 7421.\n\nWhat is it?"] * 2, "What is it?"]
+
+
+@pytest.mark.parametrize(
+    ("patience", "is_watched", "is_read"), [(60, False, True), (0.02, True, True), (0.02, False, False)]
+)
+def test_a_slow_pipe_is_read_and_an_idle_one_is_given_up(monkeypatch, capsys, patience, is_watched, is_read):
+    monkeypatch.setattr(reading, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(reading, "_UNATTENDED_SECONDS", patience)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_watched)
+    reader, writer = os.pipe()
+    with open(reader) as stdin, open(writer, "w") as producer:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        if is_read:
+            threading.Timer(0.3, lambda: (producer.write("late"), producer.close())).start()
+        assert reading.read_input_if_piped() == ("late" if is_read else "")
+    assert ("going on without standard input" in capsys.readouterr().err) != is_read
+
+
+def test_special_reads_control_tokens(run, model):
+    framed, options = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n", ("--max-tokens", 8)
+    answer = run("run", model.source, "Hello", *options)
+    assert run("run", model.source, framed, "--special", *options) == answer
+    assert run("run", model.source, framed, "--raw", "--special", *options) == answer
+    assert run("run", model.source, framed, "--raw", *options) != answer
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_a_template_and_its_variables_can_be_given(run, model, tmp_path, monkeypatch, prompts, command):
+    template = "{{ messages[-1].content }} {{ enable_thinking is false }} {{ effort }}"
+    (tmp_path / "t.jinja").write_text(template, "utf-8-sig")
+    for given, value in (template, "false"), (tmp_path / "t.jinja", "False"):
+        typed(monkeypatch, b"Hello\n")
+        options = "--chat-template", given, "--var", f"enable_thinking={value}", "--var", "effort=low"
+        assert run(command, model.source, "--max-tokens", 1, *options)[0] == 0
+    assert prompts == ["Hello True low"] * 2
+    assert "NAME=VALUE" in run(command, model.source, "--var", "enable_thinking")[0]
+
+
+def test_a_stop_is_text_or_a_token_and_a_schema_is_followed(run, model, tmp_path):
+    first = int(model.logits("Hello")[-1].argmax())
+    command = "run", model.source, "Hello", "--raw", "--max-tokens", 30
+    assert run(*command, "--stop-token", first) == (0, "\n") != run(*command, "--stop", first)
+    (tmp_path / "schema.json").write_text('{"const": 7421}')
+    for schema in tmp_path / "schema.json", '{"const": 7421}':
+        assert run(*command, "--schema", schema) == (0, "7421\n")
+
+
+def test_chat_remembers_until_cleared(run, model, monkeypatch, prompts):
+    typed(monkeypatch, b"one\n\n/help\n/hlep\ntwo\r\n/clear\n/etc/three\nexit\nfour\n")
+    template = "{{ messages|map(attribute='content')|join('|') }}"
+    assert (
+        run("chat", model.source, "--system", "brief", "--schema", '{"const": 1}', "--chat-template", template)[0] == 0
     )
-    typed(monkeypatch, b"one\n\ntwo\r\n/clear\nthree\n")
-    assert run("chat", model.source, "--system", "brief", "--max-tokens", 4)[0] == 0
-    contents = [[message["content"] for message in messages] for messages in seen]
-    answer = "".join(model.chat(seen[0], max_tokens=4))
-    assert contents == [["brief", "one"], ["brief", "one", answer, "two"], ["brief", "three"]]
+    assert prompts == ["brief|one", "brief|one|1|two", "brief|/etc/three"]
+
+
+def test_a_full_context_forgets_the_oldest_turns(model, monkeypatch, capsys, prompts):
+    typed(monkeypatch, b"aaaa\nbbbb\ncccc\n" + b"x" * 30 + b"\ndddd\n")
+    options = "--chat-template", "{{ messages|map(attribute='content')|join }}", "--schema", '{"const": 1}'
+    with pytest.raises(SystemExit):
+        main(["chat", model.source, "--system", "S", "--context", "16", *options])
+    assert prompts == ["Saaaa", "Saaaa1bbbb", "Sbbbb1cccc", "Scccc1dddd"]
+    errors = capsys.readouterr().err
+    assert errors.count("the oldest turn is forgotten") == 2 and "do not fit" in errors
+
+
+@pytest.mark.parametrize(
+    ("keys", "messages"),
+    [
+        (["\x1b[200~one\rtwo\r\rthree\x1b[201~\r"], ["one\ntwo\n\nthree"]),
+        (["one\rtwo\r"], ["one\ntwo"]),
+        (["one\x1b\rtwo\r/clear\r"], ["one\ntwo", "/clear"]),
+        (["half\x03\x03whole\r"], ["whole"]),
+        (["ac\x1b[Db\r", "\x1b[Ad\r"], ["abc", "abcd"]),
+    ],
+    ids=["marked paste", "plain paste", "Alt-Enter", "Ctrl-C", "history"],
+)
+def test_typing(keys, messages):
+    with create_pipe_input() as keyboard, create_app_session(keyboard, DummyOutput()):
+        editor, got = typed_messages(), []
+        for each in keys:
+            threading.Timer(0.1, keyboard.send_text, [each]).start()  # once the prompt is up
+            got.append(next(editor))
+        keyboard.send_text("\x04")
+        assert [*got, *editor] == messages
+
+
+def test_perplexity_tokenises_only_what_it_scores(run, model, tmp_path, monkeypatch):
+    lengths, split = [], Tokenizer._split
+    monkeypatch.setattr(Tokenizer, "_split", lambda self, text: lengths.append(len(text)) or split(self, text))
+    (tmp_path / "text").write_text("Hello world " * 400_000)
+    status, printed = run("perplexity", model.source, tmp_path / "text", "--chunks", 2, "--chunk-size", 32, "--json")
+    assert (status, json.loads(printed)["chunks"]) == (0, 2) and sum(lengths) < 20_000
+
+
+def test_a_perplexity_that_is_not_a_number_is_an_error(run, tmp_path):
+    name, metadata, tensors = tiny.gguf_parts("llama")
+    tensors["output_norm.weight"][:] = 3e38
+    (tmp_path / "text").write_text("Hello world " * 20)
+    path = tiny.write_gguf(tmp_path / "model.gguf", name, metadata, tensors)
+    status, printed = run("perplexity", path, tmp_path / "text", "--chunk-size", 32, "--json")
+    assert "not finite" in status and not printed
 
 
 def test_perplexity_scores_the_second_half_of_each_chunk(run, model, tmp_path):

@@ -10,14 +10,13 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from lanewise.cli.options import Count, Flag, Loading, Sampling
-from lanewise.cli.terminal import printable, progress_bar
-from lanewise.engine.generation.options import Options
+from lanewise.cli.options import USUAL_SAMPLING, Count, Flag, Loading, Sampling, Variables, template_variables
+from lanewise.cli.terminal import note, printable, progress_bar
 from lanewise.integrations.batch.job import Job, Task
 from lanewise.integrations.batch.lines import open_lines
 from lanewise.integrations.batch.records import date_in, failure_in
 from lanewise.integrations.batch.resuming import check_output, open_output
-from lanewise.integrations.batch.tags import tag_of
+from lanewise.integrations.batch.tags import Setup, tagged_tasks
 
 
 def batch(
@@ -29,17 +28,20 @@ def batch(
     score: Flag = False,
     system: str | None = None,
     raw: Flag = False,
+    special: Flag = False,
+    var: Variables = (),
     draft: str | None = None,
     batch: Count = 16,
     date: datetime.date | None = None,
     ray: Annotated[list[str] | None, Parameter(consume_multiple=True, negative=())] = None,
     workers: Count | None = None,
-    sampling: Sampling = Options(),
+    sampling: Sampling = USUAL_SAMPLING,
     loading: Loading = Loading(),
 ) -> None:
-    """Answer or score a file of prompts, in order. After an interruption, the same command resumes.
+    """Answer or score a file of prompts, in order.
 
-    Each line has its own draws, which follow from --seed. Here that is 0 by default, so a rerun gives the same file.
+    After an interruption, the same command resumes. Each line has its own draws, which follow from --seed. Here that
+    is 0 by default, so a rerun gives the same file.
 
     Args:
         model: A .gguf file, a Hugging Face folder, or a hub name such as owner/repo:Q4_K_M.
@@ -48,6 +50,7 @@ def batch(
         score: Give the log probability of each line's "completion", or else of its whole text.
         system: A system message, for the lines that have none.
         raw: Continue each prompt, with no chat template. A model that has none always does.
+        special: As --raw, and read the control tokens that a prompt spells as such.
         draft: "lookup", or a smaller model, to guess tokens ahead. It changes the speed, and never the text.
         batch: The most replies that a model generates at once. It changes the speed, and never the text.
         date: Such as 2025-01-31, for a chat template that asks. By default, today, or a resumed job's own.
@@ -63,18 +66,32 @@ def batch(
             raise ValueError("--layout cannot go with --ray, where each worker takes the fastest that fits")
         from lanewise.integrations.batch.on_ray import answer_on_ray
 
-    task = Task(sampling=replace(sampling, seed=sampling.seed or 0), system=system, raw=raw, score=score)
+    options = sampling.options()
+    task = Task(
+        sampling=replace(options, seed=options.seed or 0),
+        system=system,
+        raw=raw or special,
+        special=special,
+        score=score,
+        variables=template_variables(var),
+    )
     check_output(output, prompts)
     with open_lines(prompts) as lines:
-        total, tag = sum(1 for _ in lines), tag_of(lines, model, task, loading.quantize, loading.context)
-        with open_output(output, tag) as file:
+        total, source = sum(1 for _ in lines), loading.find(model)
+        setup = Setup(loading.quantize or source.quantize, loading.context, loading.template, loading.pretokenizer)
+        tasks = tagged_tasks(lines, source.path, task, setup)
+        with open_output(output, tasks) as file:
             tally = _Tally(prompts)
             for record in file.resume():
                 tally.add(record)
                 if (used := date_in(record)) and used != (date := date or used):
                     raise ValueError(f"{output} was begun with the date {used}: drop --date, or name another output")
             if tally.done < total:
-                job = Job(tag, task, loading.load(model), batch, loading.draft(draft), date or datetime.date.today())
+                if tasks[file.tag] is not task:
+                    note(f"{output} was begun by version 0.2, so it goes on with that version's defaults and fields")
+                loaded, today = loading.load(model), date or datetime.date.today()
+                job = Job(file.tag, tasks[file.tag], loaded, batch, loading.draft(draft), today)
+                job.check()
                 rest = islice(lines, tally.done, None)
                 if ray is None:
                     records = job.answer(rest)

@@ -1,12 +1,23 @@
 """`lanewise chat`."""
 
+import re
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from functools import partial
 
-from lanewise.cli.options import Loading, Sampling
-from lanewise.cli.terminal import print_stream, printable
-from lanewise.engine.generation.options import Options
-from lanewise.text.prompts import opening
+from lanewise.cli.conversation import Conversation
+from lanewise.cli.options import USUAL_SAMPLING, Loading, Sampling, Variables, template_variables
+from lanewise.cli.reading import decode
+from lanewise.cli.terminal import note, print_stream
+
+_Generate = Callable[[list[int]], Iterable[str]]
+_LEAVING = {"/exit", "/quit", "/bye", "exit", "quit"}
+_HELP = """\
+/clear      start again
+/exit       leave, as Ctrl-D does
+Ctrl-C      cut an answer short, or drop what you have typed
+Alt-Enter   start a new line; a paste is one message too
+Up, Ctrl-R  bring back an earlier message"""
 
 
 def chat(
@@ -14,34 +25,65 @@ def chat(
     /,
     *,
     system: str | None = None,
+    var: Variables = (),
     draft: str | None = None,
-    sampling: Sampling = Options(),
+    sampling: Sampling = USUAL_SAMPLING,
     loading: Loading = Loading(),
 ) -> None:
-    """Hold a conversation, a line to a turn. Ctrl-C cuts an answer short, /clear starts again, and Ctrl-D ends it.
+    """Hold a conversation.
+
+    Ctrl-C cuts an answer short, /clear starts again, and Ctrl-D leaves. From a pipe, each line is a message.
 
     Args:
         model: A .gguf file, a Hugging Face folder, or a hub name such as owner/repo:Q4_K_M.
         system: A system message.
         draft: "lookup", or a smaller model, to guess tokens ahead. It changes the speed, and never the text.
     """
-    with suppress(ImportError):
-        import readline  # noqa: F401 (it gives `input` line editing)
+    variables, loaded = template_variables(var), loading.load(model)
+    generate: _Generate = partial(loaded.generate, draft=loading.draft(draft), **vars(sampling.options()))
+    conversation = Conversation(loaded, system, variables, sampling.max_tokens)
+    conversation.prompt("")  # these two refuse a model with no template, and bad options, before anything is typed
+    generate([0])
 
-    loaded, guesser, messages = loading.load(model), loading.draft(draft), opening(system)
-    loaded.tokenize_chat([*messages, {"role": "user", "content": ""}])  # refuses a model with no template now
-    with suppress(EOFError):
-        while True:
-            line = input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
-            if line == "/clear":
-                messages = opening(system)
-            elif line:
-                asked, pieces = [*messages, {"role": "user", "content": line}], list[str]()
-                try:
-                    print_stream(loaded.chat(asked, draft=guesser, **vars(sampling)), pieces)
-                except KeyboardInterrupt:
-                    pass
-                except ValueError as error:  # such as a full context; the conversation so far is kept
-                    print(f"lanewise: {printable(str(error))}. /clear starts again.", file=sys.stderr)
-                    continue
-                messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
+    is_typed = sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty())
+    for message in map(str.strip, _typed() if is_typed else _piped()):
+        if message.lower() in _LEAVING:
+            return
+        if message == "/clear":
+            conversation.clear()
+            note("the conversation starts again")
+        elif message in ("/help", "/?"):
+            print(_HELP, file=sys.stderr)
+        elif re.fullmatch(r"/[a-z]+", message):
+            note(f"{message} is not a command: /help lists them")
+        elif message:
+            try:
+                _answer(message, conversation, generate)
+            except KeyboardInterrupt:
+                if not is_typed:
+                    raise
+            except ValueError as error:  # such as a message that is too long; the conversation goes on
+                note(str(error))
+
+
+def _typed() -> Iterable[str]:
+    from lanewise.cli.editor import typed_messages
+
+    print("Ctrl-D or /exit leaves, and /help lists the rest.", file=sys.stderr)
+    return typed_messages()
+
+
+def _piped() -> Iterable[str]:
+    return (decode(line, "standard input") for line in sys.stdin.buffer)
+
+
+def _answer(question: str, conversation: Conversation, generate: _Generate) -> None:
+    """A reply that is cut short is remembered as far as it went."""
+    tokens, dropped = conversation.prompt(question)
+    if dropped:
+        note(f"the context is full, so the oldest {f'{dropped} turns are' if dropped > 1 else 'turn is'} forgotten")
+    pieces: list[str] = []
+    try:
+        print_stream(generate(tokens), pieces)
+    finally:
+        conversation.add(question, "".join(pieces))

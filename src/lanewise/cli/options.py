@@ -1,20 +1,71 @@
 """Kinds of option that several commands share."""
 
+import json
+import os
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from cyclopts import Parameter, validators
+from cyclopts import Parameter, Token, validators
 
-from lanewise.engine.generation.options import Options
-from lanewise.engine.loading import load
+from lanewise.cli.reading import decode
+from lanewise.engine.generation.options import NAMES, Options
+from lanewise.engine.loading import check_architecture, load
 from lanewise.engine.model import Model
+from lanewise.files.sources import Source, find_source
 
 Repeatable = Parameter(negative=())
 Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 Rounds = Annotated[int, Parameter(validator=validators.Number(gte=3))]
 Flag = Annotated[bool, Parameter(negative=())]
-Sampling = Annotated[Options, Parameter(name="*", group="Generating", negative=())]
+Variables = Annotated[
+    tuple[str, ...],
+    Parameter(
+        negative=(), show_default=False, help="NAME=VALUE for the chat template: enable_thinking=false. Repeatable."
+    ),
+]
+_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
+
+
+def _file_or_text(given: str) -> str:
+    return decode(Path(given).read_bytes(), given) if os.path.exists(given) else given
+
+
+def _json_object(_: object, tokens: Sequence[Token]) -> Any:
+    try:
+        return json.loads(_file_or_text(tokens[0].value))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is neither a file of JSON nor JSON itself: {error}") from None
+
+
+JsonObject = Annotated[dict[str, Any] | None, Parameter(converter=_json_object, accepts_keys=False, n_tokens=1)]
+
+
+@Parameter(name="*", group="Generating", negative=())
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Options):
+    """The options that a command line has to spell in its own way.
+
+    Args:
+        stop: Text at which to end. It is left out. Repeatable.
+        stop_token: The id of a token at which to end. Repeatable.
+        schema: A JSON schema for the text to follow, or a file with one.
+    """
+
+    stop: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
+    schema: JsonObject = None
+    stop_token: Annotated[tuple[int, ...], Parameter(show_default=False)] = ()
+
+    def options(self) -> Options:
+        given = {name: getattr(self, name) for name in NAMES}
+        given["stop"] += self.stop_token
+        return Options(**given)
+
+
+USUAL_SAMPLING = Sampling()
 
 
 @Parameter(name="*", group="Loading")
@@ -23,24 +74,65 @@ class Loading:
     """How to load a model.
 
     Args:
-        quantize: Q8_0, Q4_K or Q4_0, for the matrices that are stored as floats.
+        revision: For a hub name: a branch, a tag or a commit.
+        quantize: Q8_0, Q4_K or Q4_0, for a model that is stored as floats.
         threads: The most to use. By default, the usable cores.
         context: The most tokens in a sequence. By default, the model's own limit.
         layout: By default, the fastest that fits in memory.
+        chat_template: A Jinja template, or a file with one, in place of the model's own.
+        pretokenizer: For a GGUF file that does not name its own, such as llama-bpe.
     """
 
+    revision: str | None = None
     quantize: str | None = None
     threads: int | None = None
     context: int | None = None
     layout: Literal["compact", "expanded", "mapped"] | None = None
+    chat_template: str | None = None
+    pretokenizer: str | None = None
+
+    @cached_property  # since the file may be a pipe
+    def template(self) -> str | None:
+        return self.chat_template and _file_or_text(self.chat_template)
+
+    def find(self, source: str) -> Source:
+        return find_source(source, self.revision, check_architecture)
 
     def load(self, source: str) -> Model:
-        return load(source, self.threads, self.context, quantize=self.quantize, layout=self.layout)
+        return load(
+            source,
+            self.threads,
+            self.context,
+            quantize=self.quantize,
+            layout=self.layout,
+            revision=self.revision,
+            chat_template=self.template,
+            pretokenizer=self.pretokenizer,
+        )
 
     def draft(self, source: str | None) -> Model | Literal["lookup"] | None:
         if source is None:
             return None
-        return "lookup" if source == "lookup" else load(source, self.threads, quantize=self.quantize)
+        if source == "lookup":
+            return "lookup"
+        path, named_format = find_source(source, check=check_architecture)
+        if path.is_dir():
+            return load(source, self.threads, quantize=named_format or self.quantize)
+        return load(source, self.threads, pretokenizer=self.pretokenizer)
+
+
+def template_variables(assignments: Iterable[str]) -> dict[str, Any]:
+    """A value is JSON if it can be, and otherwise text."""
+    variables = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals or not name.isidentifier():
+            raise ValueError(f"--var must be NAME=VALUE, such as enable_thinking=false, not {assignment!r}")
+        try:
+            variables[name] = json.loads(value)
+        except ValueError:
+            variables[name] = _PYTHON_CONSTANTS.get(value, value)
+    return variables
 
 
 def parse_shape(text: str) -> tuple[int, int]:

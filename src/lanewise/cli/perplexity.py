@@ -7,7 +7,8 @@ import numpy as np
 from cyclopts import Parameter, validators
 
 from lanewise.cli.options import Count, Flag, Loading
-from lanewise.cli.terminal import decode, print_json, progress_bar
+from lanewise.cli.reading import decode
+from lanewise.cli.terminal import print_json, progress_bar
 
 
 def perplexity(
@@ -30,10 +31,11 @@ def perplexity(
         json: Print JSON, for scripts.
     """
     content, loaded = decode(text.read_bytes(), str(text)).removesuffix("\n"), loading.load(model)
-    tokens, opening = loaded.tokenize(content), loaded.tokenize("")
+    tokens = loaded.tokenizer.encode(content, eos=False, most=chunks and chunks * chunk_size)
+    opening = loaded.tokenize("", eos=False)
     if len(tokens) < chunk_size:
         raise ValueError(f"{text} has {len(tokens):,} tokens, which is less than one chunk of {chunk_size:,}")
-    starts, scores = range(0, len(tokens) - chunk_size + 1, chunk_size)[:chunks], []
+    starts, scores = range(0, len(tokens) - chunk_size + 1, chunk_size), []
     with progress_bar() as progress:
         bar = progress.add_task("Scoring", total=len(starts))
         for start in starts:
@@ -41,8 +43,11 @@ def perplexity(
             scores.append(loaded.log_probabilities(chunk, first=chunk_size // 2 + 1))
             progress.update(bar, advance=1, refresh=True)
     losses = -np.concatenate(scores, dtype=np.float64)
-    value = float(np.exp(losses.mean()))
-    error = value * float(losses.std()) / max(len(losses) - 1, 1) ** 0.5
+    with np.errstate(all="ignore"):
+        value = float(np.exp(losses.mean()))
+        error = value * float(losses.std()) / max(len(losses) - 1, 1) ** 0.5
+    if not np.isfinite([value, error]).all():
+        raise ValueError(f"the perplexity is {value}: the model's logits are not finite, or are vast")
     if json:
         print_json({"perplexity": value, "standard_error": error, "tokens": len(losses), "chunks": len(starts)})
     else:

@@ -1,10 +1,8 @@
 """`lanewise run`."""
 
-import sys
-
-from lanewise.cli.options import Flag, Loading, Sampling
-from lanewise.cli.terminal import decode, print_stream
-from lanewise.engine.generation.options import Options
+from lanewise.cli.options import USUAL_SAMPLING, Flag, Loading, Sampling, Variables, template_variables
+from lanewise.cli.reading import read_input, read_input_if_piped
+from lanewise.cli.terminal import print_stream
 from lanewise.text.prompts import check_framing, frame
 
 
@@ -15,21 +13,35 @@ def run(
     *,
     system: str | None = None,
     raw: Flag = False,
+    special: Flag = False,
+    var: Variables = (),
+    stdin: bool | None = None,
     draft: str | None = None,
-    sampling: Sampling = Options(),
+    sampling: Sampling = USUAL_SAMPLING,
     loading: Loading = Loading(),
 ) -> None:
     """Answer a prompt.
 
     Args:
         model: A .gguf file, a Hugging Face folder, or a hub name such as owner/repo:Q4_K_M.
-        prompt: Without it, standard input is read.
+        prompt: Text from a pipe comes before it. Without it, standard input is the prompt.
         system: A system message.
         raw: Continue the text, with no chat template. A model that has none always does.
+        special: As --raw, and read the control tokens that the text spells as such.
+        stdin: Wait for standard input however long it takes, or leave it unread.
         draft: "lookup", or a smaller model, to guess tokens ahead. It changes the speed, and never the text.
     """
-    text = decode(sys.stdin.buffer.read(), "standard input").removesuffix("\n") if prompt is None else prompt
+    raw, variables = raw or special, template_variables(var)
     check_framing(system, raw)
-    loaded = loading.load(model)
-    whole = frame(text, loaded.tokenizer, system, raw)
-    print_stream(loaded.generate(whole, draft=loading.draft(draft), **vars(sampling)))
+    text, loaded = _whole_prompt(prompt, stdin), loading.load(model)
+    tokens = loaded.prompt_tokens(frame(text, loaded.tokenizer, system, raw), special=special, **variables)
+    print_stream(loaded.generate(tokens, draft=loading.draft(draft), **vars(sampling.options())))
+
+
+def _whole_prompt(prompt: str | None, stdin: bool | None) -> str:
+    if stdin is False:
+        if prompt is None:
+            raise ValueError("--no-stdin needs a prompt")
+        return prompt
+    piped = read_input() if stdin or prompt is None else read_input_if_piped()
+    return "\n\n".join(part for part in (piped, prompt) if part)

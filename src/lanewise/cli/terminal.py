@@ -1,8 +1,8 @@
 """Output. Text from a file is never read as markup, and cannot send the terminal control sequences."""
 
-import io
 import json
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -25,12 +25,9 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def decode(data: bytes, source: str) -> str:
-    """UTF-8, without any byte-order mark, and with every line ending as a newline."""
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{source} is not UTF-8 text: {error}") from None
+def note(text: str) -> None:
+    """For the person, apart from the command's output."""
+    print(f"lanewise: {printable(text)}", file=sys.stderr)
 
 
 def print_stream(pieces: Iterable[str], printed: list[str] | None = None) -> None:

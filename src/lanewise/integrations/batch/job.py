@@ -1,7 +1,7 @@
 """From lines to records. A record depends on its own line alone, so any process gives the same bytes."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import date, datetime, time
 from functools import partial
@@ -12,9 +12,9 @@ from lanewise.engine.generation.options import Options
 from lanewise.engine.model import Model
 from lanewise.integrations.batch.lines import Line, parse, windows
 from lanewise.integrations.batch.records import DATE, record
+from lanewise.integrations.batch.requests import Fields, Request, read_request
 from lanewise.text.prompts import check_framing, frame, opening
 
-Fields = Mapping[str, Any]
 _WINDOW_BYTES = 4 << 20
 
 
@@ -25,7 +25,10 @@ class Task:
     sampling: Options = field(default_factory=Options)
     system: str | None = None
     raw: bool = False
+    special: bool = False
     score: bool = False
+    variables: Fields = field(default_factory=dict)  # for the chat template
+    only_fields: tuple[str, ...] | None = None  # if given, a line's other fields are data, whatever their names
 
     def __post_init__(self) -> None:
         check_framing(self.system, self.raw)
@@ -51,6 +54,14 @@ class Job:
     draft: Model | Literal["lookup"] | None = None
     today: date = field(default_factory=date.today)  # for chat templates, wherever and whenever a line is answered
 
+    def check(self) -> None:
+        """Refuses an option that would fail every line, before the output has a record and belongs to this job."""
+        if self.task.variables:
+            prompt = frame("", self.model.tokenizer, self.task.system, self.task.raw)
+            self.model.prompt_tokens(prompt, **self.task.variables)
+        if not self.task.score:
+            self.model.generate([0], **vars(self.task.sampling))  # which does no work until it is read
+
     def answer(self, lines: Iterable[Line]) -> Iterator[bytes]:
         """Each line's record, in order."""
         for window in windows(lines, _WINDOW_BYTES):
@@ -68,41 +79,49 @@ class Job:
         fields: Fields = {}
         try:
             fields = parse(line.text)
-            given = {name: value for name, value in fields.items() if value is not None}  # tables fill gaps with null
-            tokenize = partial(self._tokens, tools=given.get("tools"), clock=clock)
+            only = self.task.only_fields
+            request = read_request({name: value for name, value in fields.items() if only is None or name in only})
+            tokenize = partial(self._tokens, request=request, clock=clock)
             if self.task.score:
-                return fields, self._to_score(given, tokenize)
-            return fields, (tokenize(self._prompt(given, self.task.raw)), self._options(given, line))
+                return fields, self._to_score(request, tokenize)
+            return fields, (tokenize(self._prompt(request, self.task.raw)), self._options(request, line))
         except (TypeError, ValueError) as error:
             return fields, error
 
-    def _prompt(self, given: Fields, raw: bool) -> str | list[Any]:
+    def _prompt(self, request: Request, raw: bool) -> str | list[Any]:
         """Text to continue, or messages."""
-        if ("prompt" in given) == ("messages" in given):
+        texts = request.texts
+        if ("prompt" in texts) == ("messages" in texts):
             raise ValueError('it needs exactly one of "prompt" and "messages"')
-        if "prompt" in given:
-            return frame(_text(given, "prompt"), self.model.tokenizer, self.task.system, raw)
-        match given["messages"]:
-            case [{"role": "system"}, *_] as messages:
-                return list(messages)
+        own = _text(texts, "system") if "system" in texts else None
+        system = self.task.system if own is None else own
+        if "prompt" in texts:
+            if system is not None and (self.task.raw or request.raw):
+                raise ValueError('"system" needs the chat template, which is left out for text that is to be continued')
+            return frame(_text(texts, "prompt"), self.model.tokenizer, system, raw or request.raw)
+        match texts["messages"]:
+            case [{"role": "system" | "developer"} as first, *_] as messages:
+                return [*opening(None if own == first.get("content") else own), *messages]
             case [_, *_] as messages:
-                return [*opening(self.task.system), *messages]
+                return [*opening(system), *messages]
         raise TypeError('"messages" must be a list of one or more objects with a role and content')
 
-    def _tokens(self, prompt: str | list[Any], *, tools: Any, clock: _Clock, finished: bool = False) -> list[int]:
-        variables = {} if isinstance(prompt, str) else {"tools": tools, "clock": clock}
-        return self.model.prompt_tokens(prompt, finished=finished, **variables)
+    def _tokens(self, prompt: str | list[Any], *, request: Request, clock: _Clock, finished: bool = False) -> list[int]:
+        variables = {**self.task.variables, **request.variables}
+        tokenize = partial(self.model.prompt_tokens, prompt, finished=finished)
+        if isinstance(prompt, str):
+            return tokenize(special=self.task.special, **variables)
+        return tokenize(clock=clock, **variables)
 
-    def _options(self, given: Fields, line: Line) -> Fields:
+    def _options(self, request: Request, line: Line) -> Fields:
         digest = blake2b(f"{self.task.sampling.seed or 0} {line.position}".encode(), digest_size=8).digest()
-        shared = vars(self.task.sampling) | {"seed": int.from_bytes(digest)}
-        return {name: given.get(name, value) for name, value in shared.items()}
+        return {**vars(self.task.sampling), "seed": int.from_bytes(digest), **request.options}
 
-    def _to_score(self, given: Fields, tokenize: Callable[..., list[int]]) -> tuple[list[int], int]:
+    def _to_score(self, request: Request, tokenize: Callable[..., list[int]]) -> tuple[list[int], int]:
         """The tokens, and the first that counts."""
-        if "completion" not in given:
-            return tokenize(self._prompt(given, raw=True), finished=True), 1
-        prompt, completion = self._prompt(given, self.task.raw), _text(given, "completion")
+        if "completion" not in request.texts:
+            return tokenize(self._prompt(request, raw=True), finished=True), 1
+        prompt, completion = self._prompt(request, self.task.raw), _text(request.texts, "completion")
         both = (
             prompt + completion if isinstance(prompt, str) else [*prompt, {"role": "assistant", "content": completion}]
         )

@@ -44,7 +44,7 @@ def open_lines(path: Path) -> Iterator[Lines]:
 def parse(text: str) -> dict[str, Any]:
     try:
         text.encode()
-        fields = json.loads(text)
+        fields = json.loads(text, parse_constant=_constant)
     except UnicodeEncodeError:
         raise ValueError("it is not UTF-8 text: save the file as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -69,6 +69,11 @@ def windows(lines: Iterable[Line], size: int) -> Iterator[list[Line]]:
             window, used = [], 0
     if window:
         yield window
+
+
+def _constant(name: str) -> float | None:
+    """NaN is how pandas marks a gap."""
+    return None if name == "NaN" else float(name)
 
 
 def _is_within(depth: int, value: object) -> bool:
