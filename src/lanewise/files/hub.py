@@ -26,8 +26,9 @@ _ARCHITECTURE = re.compile(rb"\x14\0{7}general\.architecture\x08\0{3}(.)\0{7}", 
 
 def fetch(name: HubName, check: Callable[[str], object] | None, commit: str | None = None) -> Path:
     """Downloads what the cache lacks of `commit`, or else of the revision as it is now. The name then means that."""
-    with _explained(name):
-        info = hub.model_info(name.repo, revision=commit or name.revision, timeout=_PATIENCE_SECONDS)
+    revision = commit or name.revision
+    with _explained(name._replace(revision=revision)):
+        info = hub.model_info(name.repo, revision=revision, timeout=_PATIENCE_SECONDS)
     commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
     chosen, download = choose(name.repo, names, name.quant), partial(_download, name, commit)
     if check:
@@ -102,4 +103,6 @@ def _absence(name: HubName) -> str:
 def _cause(error: BaseException) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"{error.response.status_code} {error.server_message or error.response.reason_phrase}".splitlines()[0]
     return str(error).strip().partition("\n")[0] or type(error).__name__
