@@ -13,6 +13,7 @@ from lanewise.engine.generation.options import Options
 from lanewise.engine.generation.sampling import Sampler
 from lanewise.engine.network import Network
 from lanewise.runtime import Plan, plan
+from lanewise.text import tokenizer
 
 HELLO = [{"role": "user", "content": "Hello world"}]
 
@@ -231,8 +232,8 @@ VAST = "a b " * 10**6
 
 @pytest.mark.parametrize("role", [None, "system", "user", "assistant"])
 def test_a_vast_prompt_is_refused_from_its_start(model, role, monkeypatch):
-    lengths, split = [], model.tokenizer._split
-    monkeypatch.setattr(model.tokenizer, "_split", lambda text: lengths.append(len(text)) or split(text))
+    lengths, split = [], tokenizer._split
+    monkeypatch.setattr(tokenizer, "_split", lambda backend, text: lengths.append(len(text)) or split(backend, text))
     with pytest.raises(lw.ContextError, match="or more tokens do not fit in the context of 512"):
         model.generate([{"role": role, "content": VAST}, *HELLO] if role else VAST)
     assert max(lengths) < 50_000
@@ -344,3 +345,39 @@ def test_the_callers_rounding_mode_changes_nothing_and_is_kept(tiny_file, mode):
     finally:
         libc.fesetround(0)
     assert (found, after) == (expected, mode)
+
+
+def test_nothing_is_imported_after_loading(python, tiny_file):
+    """A child that is forked while another thread imports a module hangs when it wants that module."""
+    code = f"""
+import contextlib, pickle, sys, lanewise as lw
+model = lw.load({str(tiny_file("llama"))!r})
+before, messages = set(sys.modules), {HELLO}
+"".join(model.chat(messages, max_tokens=9, temperature=1, top_p=0.9, top_k=9, repetition_penalty=2, draft="lookup"))
+model.generate_many([messages, "a"], max_tokens=9, schema={SCHEMA}, stop=[1, "a"], draft=model)
+model.log_probabilities(messages), model.hidden_states("a"), model.detokenize([1]), repr(model), pickle.dumps(model)
+for template in "{{{{ strftime_now('%b') | title | indent | tojson }}}}", "{{{{ 1 / 0 }}}}", "{{% if %}}":
+    with contextlib.suppress(ValueError):
+        model.tokenize_chat(messages, chat_template=template)
+print(set(sys.modules) - before)
+"""
+    assert python(code) == "set()"
+
+
+def test_a_template_and_a_pretokenizer_that_are_given_survive_a_pickle(tmp_path):
+    choices = {"chat_template": "{{ messages[0].content }}12", "pretokenizer": "qwen2"}
+    model = pickle.loads(pickle.dumps(with_metadata(tmp_path, {}, **choices)))
+    assert model.tokenize_chat(HELLO) == [*map(tiny.TOKENS.index, ["Hello", "Ġworld", "1", "2"])]
+
+
+def test_chat_gives_the_template_its_variables_and_names_an_unknown_one(model):
+    moody = {"chat_template": "{{ mood }}{{ messages[0].content }}", "mood": "the "}
+    assert "".join(model.chat(HELLO, max_tokens=9, **moody)) == text(model, "the Hello world", max_tokens=9)
+    with pytest.raises(TypeError, match="unknown option 'temprature'"):
+        model.chat(HELLO, temprature=1)
+
+
+def test_a_vast_text_that_the_template_leaves_out_is_fine(model):
+    forgetful = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
+    messages = [*HELLO, {"role": "assistant", "content": f"{VAST}</think>a"}]
+    assert model.prompt_tokens(messages, chat_template=forgetful) == model.tokenize("Hello worlda")

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
-from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from lanewise import ModelFileError
 from lanewise.text import TextStream, sandbox, tokenizer_from_folder, tokenizer_from_gguf
@@ -29,10 +29,11 @@ HELLO = [{"role": "user", "content": "hello"}]
 
 
 def from_fields(tokens, rest, template, fields):
+    general, choices = fields.pop("general", {}), fields.pop("choices", {})
     types = [UNKNOWN, *[CONTROL] * 4, USER_DEFINED, UNUSED, *rest]
     fields = {"tokens": tokens, "token_type": types + [NORMAL] * (len(tokens) - len(types)), **fields}
     metadata = {f"tokenizer.ggml.{name}": value for name, value in fields.items() if value is not None}
-    return tokenizer_from_gguf(metadata | {"tokenizer.chat_template": template})
+    return tokenizer_from_gguf(metadata | {"tokenizer.chat_template": template} | general, **choices)
 
 
 def byte_level(template=CHATML, tokens=LETTERS, **fields):
@@ -116,7 +117,8 @@ def test_text_comes_back_and_stays_text(tokenizer, text):
     tokens = tokenizer.encode(text, bos=False)
     assert not {*tokens} & {*range(len(MARKERS))}
     assert tokenizer.decode(tokenizer.encode(text, bos=True)) == text
-    assert tokenizer.decode(tokenizer.encode(f"a{text}", bos=False, special=True), special=True) == f"a{text}"
+    whole = f"a{text}".replace("> ", ">a")  # a space after a control token may be SentencePiece's own
+    assert tokenizer.decode(tokenizer.encode(whole, bos=False, special=True), special=True) == whole
 
 
 def test_control_tokens_are_read_and_shown_on_request():
@@ -153,15 +155,14 @@ def test_tokens_that_are_not_utf8_on_their_own():
     [
         ({"model": "bert"}, "'bert'"),
         ({"pre": "novel"}, "'novel'"),
-        ({"pre": None}, "no tokenizer.ggml.pre"),
+        ({"pre": None}, "no tokenizer.ggml.pre.*pretokenizer=.*qwen2"),
         ({"tokens": []}, "tokens is empty"),
         ({"tokens": [1, 2]}, "list of str"),
         ({"token_type": [1]}, "token_type has 1 entries"),
         ({"merges": "h e"}, "merges must be"),
         ({"merges": ["world " * 50]}, "not a token"),
         ({"merges": ["wor ld"]}, "does not fit"),
-        ({"eos_token_id": len(LETTERS)}, "eos_token_id is"),
-        ({"bos_token_id": -1}, "bos_token_id is"),
+        ({"eos_token_id": "2"}, "eos_token_id must be"),
         ({"add_bos_token": "yes"}, "add_bos_token must be"),
         ({"template": 5}, "chat_template must be"),
     ],
@@ -223,7 +224,7 @@ def test_a_sentencepiece_folder_keeps_its_own_spaces(tmp_path, scheme, after_mar
         ("tokenizer.json", tokenizers.Tokenizer(models.WordPiece()).to_str()),
         ("tokenizer_config.json", "<html>"),
         ("tokenizer_config.json", '{"chat_template": [5]}'),
-        ("config.json", '{"eos_token_id": 99999}'),
+        ("config.json", '{"eos_token_id": "2"}'),
     ],
 )
 def test_a_bad_file_in_a_folder_is_named(folder, name, content):
@@ -293,7 +294,7 @@ def test_a_template_can_tell_the_date():
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ 'a'.ljust(5) }}", "unsafe"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
-        pytest.param("a" * (sandbox.MAX_SOURCE + 1), "the limit is", id="long"),
+        pytest.param("{{ a }}" * sandbox.MAX_SOURCE, "the limit is", id="long"),
     ],
 )
 def test_a_failing_template_says_why(template, message):
@@ -349,6 +350,14 @@ def test_the_size_limit_grows_with_the_conversation(monkeypatch):
         ([{"role": "user"}], ValueError, "content"),
         ([{"role": "user", "content": 5}], TypeError, "must be text"),
         ([{"role": "user", "content": [b"a"]}], TypeError, "not bytes"),
+        ([{"role": "user", "content": None}], ValueError, "content"),
+        ([{"role": "user", "content": [{"type": "text"}]}], TypeError, "needs a str"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], ValueError, "'image_url'"),
+        ([{"role": "tool", "content": [{"type": "input_audio", "input_audio": {}}]}], ValueError, "'input_audio'"),
+        ([{"role": "user", "content": "a", "images": ["AAAA"]}], ValueError, "has images"),
+        ([{"role": "assistant", "tool_calls": [{}]}], ValueError, "'name'"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}], ValueError, "not valid JSON"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "[1]"}]}], ValueError, "JSON object"),
         ([{"role": "user", "content": "\udc80"}], ValueError, "surrogate"),
     ],
 )
@@ -393,6 +402,141 @@ def test_stop_strings(text, stop, pieces, stopped):
     stream = TextStream(tokenizer, stop=stop)
     assert streamed(stream, tokenizer.encode(text)) == pieces
     assert stream.stopped == stopped
+
+
+@BOTH
+@given(text=TEXTS, most=st.integers(0, 40), special=st.booleans())
+@example(text="<s>", most=3, special=True)
+def test_the_first_tokens_are_those_of_the_whole(tokenizer, text, most, special):
+    text *= 2000 // (len(text) + 1)
+    assert tokenizer.encode(text, special=special, most=most) == tokenizer.encode(text, special=special)[:most]
+
+
+def test_the_first_tokens_allow_for_a_far_end_of_line():
+    tokenizer = byte_level(tokens=[*LETTERS, "ĊĠ"], merges=[*MERGES, "Ċ Ġ"], pre="qwen2")
+    starts = [tokenizer.encode("\n" + " " * 9999 + end, most=1) for end in "\na"]
+    assert starts == [[len(LETTERS)], [LETTERS.index("Ċ")]]
+
+
+def test_gemma_has_no_space_in_front_unless_its_file_says():
+    gemma = {"general.architecture": "gemma3"}
+    assert spelt(sentencepiece(general=gemma).encode("a"), PIECES) == ["<s>", "a"]
+    assert spelt(sentencepiece(general=gemma, add_space_prefix=True).encode("a"), PIECES) == ["<s>", "▁a"]
+
+
+def test_a_turns_opening_is_a_control_token_whatever_its_file_says():
+    tokenizer = byte_level(token_type=[NORMAL] * len(LETTERS))
+    assert tokenizer.encode_chat(HELLO)[0] == START not in tokenizer.encode("<|im_start|>")
+
+
+def test_ids_past_the_vocabulary_do_no_harm(folder):
+    assert sentencepiece(eos_token_id=len(PIECES), padding_token_id=2**32 - 1).stops == {EOS, END}
+    (folder / "config.json").write_text(json.dumps({"eos_token_id": [len(LETTERS), -1]}))
+    tokenizer = tokenizer_from_folder(folder)
+    assert tokenizer.stops == {EOS, END, len(LETTERS)} and tokenizer.encode_chat(HELLO)
+
+
+def test_a_pretokenizer_can_be_named(folder):
+    for pre in None, "default", "gpt-2":
+        assert spelt(byte_level(pre=pre, choices={"pretokenizer": "qwen2"}).encode("12")) == ["1", "2"]
+    with pytest.raises(ValueError, match=r"pretokenizer must be one of .* not 'novel'"):
+        byte_level(choices={"pretokenizer": "novel"})
+    with pytest.raises(ValueError, match="is SentencePiece"):
+        sentencepiece(choices={"pretokenizer": "qwen2"})
+    with pytest.raises(ValueError, match="is for GGUF files"):
+        tokenizer_from_folder(folder, pretokenizer="qwen2")
+
+
+def configure(folder, **settings):
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    return tokenizer_from_folder(folder)
+
+
+def test_a_folders_templates_are_found_wherever_they_are(folder):
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ eos_token }}"}))
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/rag.jinja").write_text("{{ '<|im_end|>' }}")
+    assert tokenizer_from_folder(folder).encode_chat(HELLO)[1] == START
+    tokenizer = configure(folder, chat_template=None)
+    assert tokenizer.encode_chat(HELLO) == [BOS, EOS]
+    assert tokenizer.encode_chat(HELLO, chat_template="rag") == [BOS, END]
+
+
+def test_a_folders_other_files_may_add_tokens(folder):
+    new = len(LETTERS)
+    (folder / "added_tokens.json").write_text(json.dumps({"<a>": new}))
+    assert tokenizer_from_folder(folder).encode("<a>") == [BOS, new]
+    tokenizer = configure(folder, additional_special_tokens=["<a>"])
+    assert tokenizer.encode("<a>", special=True) == [BOS, new] != tokenizer.encode("<a>")
+    tokenizer = configure(folder, added_tokens_decoder={new: {"content": "<b>", "special": True}}, eos_token="<b>")
+    assert tokenizer.encode("<b>", special=True) == [BOS, new] and new in tokenizer.stops
+
+
+def test_a_folder_may_ask_for_an_eos(folder):
+    assert configure(folder, add_eos_token=True).encode("") == [BOS, EOS]
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", EOS)])
+    backend.save(str(folder / "tokenizer.json"))
+    assert configure(folder, add_eos_token=None).encode("") == [EOS]
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"temperature": 0.6}, {}),
+        ({"do_sample": True, "top_p": None}, {"temperature": 1, "top_k": 50}),
+        ({"do_sample": True, "top_k": -1, "min_p": 0.1}, {"temperature": 1, "top_k": 0, "min_p": 0.1}),
+    ],
+)
+def test_a_folders_sampling_is_as_transformers_applies_it(folder, config, expected):
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    assert tokenizer_from_folder(folder).sampling == expected
+
+
+@pytest.mark.parametrize("spaces", ["gguf", "first", "legacy"])
+@pytest.mark.parametrize("gap", ["", " "], ids=["old template", "new template"])
+def test_mistral_has_one_space_after_each_control_token(tmp_path, spaces, gap):
+    pieces = [*PIECES, "[INST]", "[/INST]"]
+    template = (
+        "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }}[/INST]"
+        "{% else %}GAP{{ m.content }}</s>{% endif %}{% endfor %}"
+    ).replace("GAP", gap)
+    if spaces == "gguf":
+        types = [BYTE] * 256 + [NORMAL] * 7 + [CONTROL] * 2
+        tokenizer = from_fields(pieces, types, template, {"model": "llama"})
+    else:
+        ids = {text: token for token, text in enumerate(pieces)}
+        backend = tokenizers.Tokenizer(models.BPE(ids, [("▁", "a")], byte_fallback=True))
+        if spaces == "first":
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        else:
+            backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        backend.add_special_tokens([*MARKERS, *pieces[-2:]])
+        backend.save(str(tmp_path / "tokenizer.json"))
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "chat_template": template}))
+        tokenizer = tokenizer_from_folder(tmp_path)
+    messages = [{"role": role, "content": text} for role, text in [("user", "a"), ("assistant", "a"), ("user", " a")]]
+    tokens = tokenizer.encode_chat(messages)
+    assert " ".join(spelt(tokens, pieces)) == "<s> [INST] ▁a [/INST] ▁a </s> [INST] ▁ ▁a [/INST]"
+    assert tokenizer.encode(f"<s>[INST] a[/INST]{gap}a</s>[INST]  a[/INST]", special=True) == tokens
+
+
+@BOTH
+def test_a_schema_is_followed_in_either_kind_of_vocabulary(tokenizer):
+    constraint, tokens = tokenizer.constraint({"const": {"a b": "é▁"}}), []
+    while not constraint.is_complete:
+        tokens.append(int(constraint.allowed(tokenizer.size + 9).nonzero()[0][-1]))
+        constraint.consume(tokens[-1])
+    assert json.loads(tokenizer.decode(tokens)) == {"a b": "é▁"}
+
+
+def test_whitespace_under_a_schema_has_an_end():
+    tokenizer = byte_level()
+    constraint, space = tokenizer.constraint({"type": "array"}), LETTERS.index("Ġ")
+    for token in LETTERS.index("["), *[space] * 40:
+        constraint.consume(token)
+    assert not constraint.allowed(tokenizer.size)[space]
 
 
 def test_importing_leaves_the_libraries_until_they_are_needed(python):

@@ -9,13 +9,13 @@ from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
 from lanewise.text.defaults import sampling_from_config
 from lanewise.text.failures import BlameFile
+from lanewise.text.templates import Templates
 from lanewise.text.tokenizer import Tokenizer
 from lanewise.text.vocabulary import Vocabulary, end_tokens
 
 if TYPE_CHECKING:
     import tokenizers
 
-_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _MAX_GROWTH = 256  # of a text, by the steps before BPE; real tokenizers come to 16 at most
 
 
@@ -31,38 +31,43 @@ def tokenizer_from_folder(
 
 def _tokenizer(path: Path, chat_template: str | None) -> Tokenizer:
     backend, byte_level = _backend(path / "tokenizer.json")
-    size = backend.get_vocab_size()
     config = _settings(path / "tokenizer_config.json")
-    named = _named_tokens(_settings(path / "special_tokens_map.json")) | _named_tokens(config)
+    token_map = _settings(path / "special_tokens_map.json")
+    declared = token_map | config if "added_tokens_decoder" in config else config | token_map  # as in transformers
+    named = _named_tokens(token_map) | _named_tokens(config) | _named_tokens(declared)
+    _add_listed_tokens(backend, path, config)
+    size = backend.get_vocab_size()
     roles = {name: token for name, text in named.items() if (token := backend.token_to_id(text)) is not None}
 
     added = backend.get_added_tokens_decoder()
     controls = {token for token, entry in added.items() if entry.special}
+    special = [*named.values(), *_other_special_tokens(declared)]
+    controls |= {token for token in map(backend.token_to_id, special) if token in added}
     ends = end_tokens(backend.token_to_id, controls)
     controls |= ends
     _match_before_normalising(backend, controls)
     if "eos_token" in roles:
         ends.add(roles["eos_token"])
     for name in ("generation_config.json", "config.json"):
-        ends.update(_declared_ends(path / name, size))
+        ends.update(_declared_ends(path / name))
 
-    bos = roles.get("bos_token")
+    bos, eos = roles.get("bos_token"), roles.get("eos_token")
     return Tokenizer(
         backend,
         Vocabulary(size, backend.id_to_token, byte_level, controls | set(added), controls),
         bos=bos,
         adds_bos=config.get("add_bos_token") is True or backend.encode("").ids[:1] == [bos],
-        eos=roles.get("eos_token"),
-        adds_eos=config.get("add_eos_token") is True,
+        eos=eos,
+        adds_eos=config.get("add_eos_token") is True or backend.encode("a").ids[-1:] == [eos],
         stops=ends,
-        templates=_templates(path, config) if chat_template is None else {"default": chat_template},
+        templates=Templates(_templates(path, config), chat_template),
         named_tokens=named,
         sampling=sampling_from_config(_settings(path / "generation_config.json")),
     )
 
 
 def _backend(file: Path) -> tuple["tokenizers.Tokenizer", bool]:
-    from tokenizers import Tokenizer, decoders, models
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     text = _text(file)
     try:
@@ -80,6 +85,13 @@ def _backend(file: Path) -> tuple["tokenizers.Tokenizer", bool]:
             f"{file} holds a {type(backend.model).__name__} model, "
             "and lanewise knows only BPE that is byte-level or falls back on bytes"
         )
+    is_mistral = backend.token_to_id("[INST]") in backend.get_added_tokens_decoder()
+    if (
+        is_mistral
+        and isinstance(spaces := backend.pre_tokenizer, pre_tokenizers.Metaspace)
+        and spaces.prepend_scheme == "first"
+    ):
+        spaces.prepend_scheme = "always"  # Mistral encodes each text apart, and its older templates write no space
     backend.no_truncation()
     backend.no_padding()
     return backend, byte_level
@@ -98,6 +110,26 @@ def _growth(step: dict[str, Any]) -> int:
     if step["type"] in ("Split", "Digits", "Punctuation"):
         return 1
     return 1 + len(step.get("content") or step.get("prepend") or step.get("precompiled_charsmap") or " ")
+
+
+def _add_listed_tokens(backend: "tokenizers.Tokenizer", path: Path, config: dict[str, Any]) -> None:
+    """Those that a fine-tune added in its other files, and not in tokenizer.json."""
+    from tokenizers import AddedToken
+
+    listed = {
+        token: AddedToken(text, normalized=False)
+        for text, token in _settings(path / "added_tokens.json").items()
+        if type(token) is int
+    }
+    if isinstance(entries := config.get("added_tokens_decoder"), dict):
+        listed = {
+            int(token): AddedToken(entry["content"], normalized=False, special=entry.get("special") is True)
+            for token, entry in entries.items()
+            if token.isdecimal() and isinstance(entry, dict) and isinstance(entry.get("content"), str)
+        }
+    for token, entry in sorted(listed.items()):
+        if backend.token_to_id(entry.content) is None and token == backend.get_vocab_size():
+            backend.add_tokens([entry])
 
 
 def _match_before_normalising(backend: "tokenizers.Tokenizer", controls: set[int]) -> None:
@@ -122,26 +154,46 @@ def _settings(file: Path) -> dict[str, Any]:
     return read_json(file) if file.exists() else {}
 
 
+def _spelling(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
+    extra = settings.get("extra_special_tokens")
+    texts = {name: _spelling(value) for name, value in (settings | (extra if isinstance(extra, dict) else {})).items()}
     return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
 
 
-def _declared_ends(file: Path, size: int) -> list[int]:
+def _other_special_tokens(settings: dict[str, Any]) -> list[str]:
+    listed = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
+    return [text for text in map(_spelling, listed if isinstance(listed, list) else []) if isinstance(text, str)]
+
+
+def _declared_ends(file: Path) -> list[int]:
+    """One may lie past the tokenizer's last token, since a model's vocabulary is often padded."""
     declared = _settings(file).get("eos_token_id")
     ends = [] if declared is None else declared if isinstance(declared, list) else [declared]
-    if not all(type(token) is int and 0 <= token < size for token in ends):
-        raise ModelFileError(f"the eos_token_id of {file} is {declared!r:.40}, and there are {size:,} tokens")
-    return ends
+    if not all(type(token) is int for token in ends):
+        raise ModelFileError(
+            f"the eos_token_id of {file} is {declared!r:.40}, and must be a token id or a list of them"
+        )
+    return [token for token in ends if token >= 0]
 
 
 def _templates(path: Path, config: dict[str, Any]) -> dict[str, str]:
-    listed = config.get("chat_template") or []
+    """A template's own file comes first, then the tokenizer's settings, then those of a model's processor."""
+    file = path / ("tokenizer_config.json" if config.get("chat_template") else "chat_template.json")
+    listed = config.get("chat_template") or _settings(file).get("chat_template") or []
+    if not isinstance(entries := listed, list):
+        by_name = listed if isinstance(listed, dict) else {"default": listed}
+        entries = [{"name": name, "template": source} for name, source in by_name.items()]
     templates = {}
-    for entry in listed if isinstance(listed, list) else [{"name": "default", "template": listed}]:
+    for entry in entries:
         match entry:
             case {"name": str(name), "template": str(source)}:
                 templates[name] = source
             case _:
-                raise ModelFileError(f"the chat_template of {path / 'tokenizer_config.json'} is {listed!r:.40}")
-    return templates | {name: _text(path / file) for name, file in _TEMPLATE_FILES.items() if (path / file).exists()}
+                raise ModelFileError(f"the chat_template of {file} is {listed!r:.40}")
+    files = {"default": path / "chat_template.jinja"}
+    files |= {each.stem: each for each in sorted(path.glob("additional_chat_templates/[!.]*.jinja"))}
+    return templates | {name: _text(each) for name, each in files.items() if each.exists()}

@@ -12,8 +12,9 @@ from lanewise.text.defaults import sampling_from_gguf
 from lanewise.text.failures import BlameFile
 from lanewise.text.pretokenizers import PRETOKENIZERS, Pretokenizer
 from lanewise.text.sentencepiece import merges_by_score
+from lanewise.text.templates import Templates
 from lanewise.text.tokenizer import Tokenizer
-from lanewise.text.vocabulary import SPACE, Vocabulary, end_tokens
+from lanewise.text.vocabulary import SPACE, TURN_OPENERS, Vocabulary, end_tokens
 
 if TYPE_CHECKING:
     import tokenizers
@@ -24,7 +25,6 @@ _T = TypeVar("_T")
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _TEMPLATE_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_TEMPLATE_KEYS = {"default": "chat_template", "tool_use": "chat_template.tool_use"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file does not say
 _RAW_BYTE = re.compile("[\ud800-\udfff]")
 
@@ -34,6 +34,7 @@ class _Fields:
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
+        self.is_gemma = str(metadata.get("general.architecture")).startswith("gemma")
 
     def value(self, name: str, kind: type[_T], default: _T | None = None) -> _T:
         value = self._metadata.get(f"tokenizer.{name}", default)
@@ -52,14 +53,18 @@ class _Fields:
             raise ModelFileError(f"tokenizer.{name} has {len(values):,} entries for {len(like):,} tokens")
         return values
 
+    def templates(self) -> dict[str, str]:
+        prefix = "tokenizer.chat_template."
+        names = [key.removeprefix(prefix) for key in self._metadata if key.startswith(prefix)]
+        keys = {"default": "chat_template"} | {name: f"chat_template.{name}" for name in names}
+        return {name: source for name, key in keys.items() if (source := self.value(key, str, ""))}
+
     def roles(self, size: int, defaults: Mapping[str, int]) -> dict[str, int]:
         roles = {role: token for role, token in defaults.items() if token < size}
         for role in (*_END_ROLES, *_TEMPLATE_ROLES.values()):
             name = f"ggml.{role}_token_id"
-            if f"tokenizer.{name}" in self._metadata:
-                roles[role] = token = self.value(name, int)
-                if not 0 <= token < size:
-                    raise ModelFileError(f"tokenizer.{name} is {token}, and there are {size:,} tokens")
+            if 0 <= (token := self.value(name, int, -1)) < size:  # llama.cpp too passes over one that is not a token
+                roles[role] = token
         return roles
 
 
@@ -69,8 +74,7 @@ def tokenizer_from_gguf(
     """Metadata that is malformed, or of an unknown kind of tokenizer, raises `ModelFileError`."""
     from tokenizers import AddedToken
 
-    chosen = {"tokenizer.chat_template": chat_template, "tokenizer.ggml.pre": pretokenizer}
-    fields = _Fields({**metadata, **{key: value for key, value in chosen.items() if value is not None}})
+    fields = _Fields(metadata)
     model = fields.value("ggml.model", str)
     if model not in ("gpt2", "llama"):
         raise ModelFileError(f"the tokenizer model is {model!r:.40}, and lanewise knows 'gpt2' and 'llama'")
@@ -84,16 +88,18 @@ def tokenizer_from_gguf(
     for token in _not_unicode(tokens):  # no text can spell these, though the model may generate them
         ids.pop(token, None)
     ends = end_tokens(ids.get, _having(types, _CONTROL))
-    types[list(ends)] = _CONTROL
+    types[[*ends, *(ids[name] for name in TURN_OPENERS if name in ids)]] = _CONTROL
     controls, unused = _having(types, _CONTROL, _UNKNOWN), _having(types, _UNUSED)
     added = controls | _having(types, _USER_DEFINED)
     if sum(len(tokens[token]) for token in added) > MAX_ADDED_TEXT:
         raise ModelFileError(f"its special tokens are longer together than the limit of {MAX_ADDED_TEXT:,} characters")
 
     if model == "llama":
+        if pretokenizer is not None:
+            raise ValueError("pretokenizer is for byte-level BPE, and this file's tokenizer is SentencePiece")
         backend, adds_bos = _sentencepiece(fields, tokens, ids, types, roles.get("unknown")), True
     else:
-        family = _pretokenizer(fields)
+        family = _pretokenizer(fields, pretokenizer)
         backend, adds_bos = _byte_level(fields, ids, family), family.adds_bos
     backend.add_tokens([AddedToken(tokens[token], normalized=False) for token in added if tokens[token] in ids])
 
@@ -105,7 +111,7 @@ def tokenizer_from_gguf(
         eos=roles.get("eos"),
         adds_eos=fields.value("ggml.add_eos_token", bool, False),
         stops=ends | {roles[role] for role in _END_ROLES if role in roles},
-        templates={name: source for name, key in _TEMPLATE_KEYS.items() if (source := fields.value(key, str, ""))},
+        templates=Templates(fields.templates(), chat_template),
         named_tokens={name: tokens[roles[role]] for name, role in _TEMPLATE_ROLES.items() if role in roles},
         sampling=sampling_from_gguf(metadata),
     )
@@ -119,11 +125,15 @@ def _not_unicode(strings: list[str]) -> set[str]:
     return set(filter(_RAW_BYTE.search, strings)) if _RAW_BYTE.search("".join(strings)) else set()
 
 
-def _pretokenizer(fields: _Fields) -> Pretokenizer:
-    name = fields.value("ggml.pre", str)
-    if name not in PRETOKENIZERS:
-        raise ModelFileError(f"the pre-tokeniser is {name!r:.40}, and lanewise knows {', '.join(PRETOKENIZERS)}")
-    return PRETOKENIZERS[name]
+def _pretokenizer(fields: _Fields, chosen: str | None) -> Pretokenizer:
+    name = fields.value("ggml.pre", str, "") if chosen is None else chosen
+    if name in PRETOKENIZERS:
+        return PRETOKENIZERS[name]
+    known = ", ".join(PRETOKENIZERS)
+    if chosen is not None:
+        raise ValueError(f"pretokenizer must be one of {known}, not {chosen!r:.40}")
+    problem = f"the pre-tokeniser is {name!r:.40}" if name else "the file has no tokenizer.ggml.pre"
+    raise ModelFileError(f"{problem}. If you know the model's, pass pretokenizer= (--pretokenizer) as one of {known}")
 
 
 def _byte_level(fields: _Fields, ids: dict[str, int], pretokenizer: Pretokenizer) -> "tokenizers.Tokenizer":
@@ -155,6 +165,7 @@ def _sentencepiece(
     merges = merges_by_score(tokens, ids, scores, np.isin(types, (_NORMAL, _USER_DEFINED)))
     unk_token = tokens[unknown] if unknown is not None and tokens[unknown] in ids else None
     backend = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, byte_fallback=True))
-    prefix = [normalizers.Prepend(SPACE)] if fields.value("ggml.add_space_prefix", bool, True) else []
+    adds_space = fields.value("ggml.add_space_prefix", bool, not fields.is_gemma)
+    prefix = [normalizers.Prepend(SPACE)] if adds_space else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
     return backend

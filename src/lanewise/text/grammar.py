@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lanewise.text.vocabulary import Vocabulary
 
 _GAP = r"[ \t\n]{1,40}"  # with no bound, a model that would rather write prose writes spaces for ever
+_LEAD = "\x02"  # it merges with nothing, and takes the space that SentencePiece puts in front of a text
 
 
 class Constraint:
@@ -51,21 +52,35 @@ class Constraint:
             raise ValueError(f"the schema cannot be followed: {' '.join(self._matcher.get_error().split()):.300}")
 
 
+class Grammars:
+    """Makes constraints for one vocabulary, which it indexes on first use: that takes up to a second."""
+
+    def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]]) -> None:
+        self._vocabulary, self._encode = vocabulary, encode
+        self._tokens: LLTokenizer | None = None
+
+    def constraint(self, schema: Mapping[str, Any], ends: Set[int]) -> Constraint:
+        if self._tokens is None:
+            wrapped = TokenizerWrapper(_Tokens(self._vocabulary, self._encode))
+            self._tokens = LLTokenizer(wrapped, slices=LLTokenizer.json_slices())
+        return Constraint(self._tokens, schema, ends)
+
+
 class _Tokens:
     """A vocabulary as llguidance asks for it. It needs an end token, and gets one of its own after the last."""
 
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]]) -> None:
-        self.eos_token_id, self._encode = vocabulary.size, encode
         pieces = [b"" if token in vocabulary.controls else vocabulary.piece(token) for token in range(vocabulary.size)]
         self.tokens = [*pieces, b"<end>"]
+        self.eos_token_id = vocabulary.size
         self.special_token_ids = [self.eos_token_id]
+        self._encode, self._skipped = encode, len(encode(_LEAD))
+        self._bytes = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._encode(text.decode())
-
-
-def index_tokens(vocabulary: Vocabulary, encode: Callable[[str], list[int]]) -> LLTokenizer:
-    """It takes up to a second, so it is worth keeping."""
-    return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary, encode)), slices=LLTokenizer.json_slices())
+        """Tokens for exactly these bytes, even where encoding would normalise them."""
+        tokens = self._encode(_LEAD + text.decode())[self._skipped :]
+        is_exact = b"".join(self.tokens[token] for token in tokens) == text
+        return tokens if is_exact else [self._bytes[byte] for byte in text if byte in self._bytes]

@@ -6,7 +6,8 @@ normaliser that drops the marks leaves exactly the original text to be split.
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from io import StringIO
 from typing import Any
 
 # Byzantine musical symbols: no template trims them or changes their case, and `repr` leaves them alone.
@@ -14,6 +15,9 @@ _ESCAPE = "\U0001d0f3"
 _BREAK = _ESCAPE + "\U0001d0f4"
 _LITERAL = _ESCAPE + "\U0001d0f5"
 MARKS = {_BREAK: "", _LITERAL: _ESCAPE}  # what each stands for, in the order to undo them
+# `escape` keeps these out of any text too.
+CUT = _ESCAPE + "\U0001d0f0"  # where a prompt is to end
+OWED_SPACE = _ESCAPE + "\U0001d0f1"  # in place of a space that the tokenizer is going to add
 
 
 def escape(text: str) -> str:
@@ -27,28 +31,43 @@ def escape(text: str) -> str:
 
 class Quoter:
     def __init__(self, controls: Iterable[str]) -> None:
-        self._controls = sorted({control for control in controls if control})
-        self._starts = re.compile("|".join({re.escape(control[0]) for control in self._controls}) or "(?!)")
+        self.controls = sorted({control for control in controls if control})
+        self._starts = re.compile("|".join({re.escape(control[0]) for control in self.controls}) or "(?!)")
 
     def _first_from(self, text: str) -> str:
         """If any control token starts with the text, this one does."""
-        return self._controls[bisect_left(self._controls, text) % len(self._controls)]
+        return self.controls[bisect_left(self.controls, text) % len(self.controls)]
+
+    def _spelling_at(self, text: str, start: int, last: int) -> str | None:
+        """The shortest control token that starts here, or the start of one that reaches `last`."""
+        end = start + 1
+        while (control := self._first_from(spelt := text[start:end])) != spelt:
+            if not control.startswith(spelt):
+                return None
+            if end >= last:
+                break
+            end += 1
+        return spelt
+
+    def _spellings(self, text: str) -> Iterator[tuple[int, str]]:
+        """Each with its position. A template could trim the text, and join an unfinished one to the rest of it."""
+        last = len(text.rstrip())
+        for match in self._starts.finditer(text):
+            if spelt := self._spelling_at(text, match.start(), last):
+                yield match.start(), spelt
+
+    def spelt_in(self, text: str) -> set[str]:
+        shortest = tuple({spelt for _, spelt in self._spellings(text)})
+        return {control for control in self.controls if control.startswith(shortest) and control in text}
 
     def quote(self, text: str) -> str:
         text = escape(text)
-        last = len(text.rstrip())
+        return _marked(text, (start + 1 for start, _ in self._spellings(text)), _BREAK, replaces=0)
 
-        def marked(match: re.Match[str]) -> str:
-            start, end = match.span()
-            while (control := self._first_from(spelt := text[start:end])) != spelt:
-                if not control.startswith(spelt):
-                    return match[0]
-                if end >= last:  # a template could trim this text and join it to the rest of the spelling
-                    break
-                end += 1
-            return match[0] + _BREAK
-
-        return self._starts.sub(marked, text)
+    def owe_spaces(self, text: str) -> str:
+        """Takes out the space after each control token, for a tokenizer that puts one there itself."""
+        ends = (start + len(spelt) for start, spelt in self._spellings(text))
+        return _marked(text, sorted({end for end in ends if text.startswith(" ", end)}), OWED_SPACE, replaces=1)
 
     def quote_all(self, value: Any) -> Any:
         """A copy of JSON-like data with every string quoted."""
@@ -61,3 +80,11 @@ class Quoter:
         if value is None or isinstance(value, int | float):
             return value
         raise TypeError(f"a chat holds strings, numbers, None, lists and dicts, not {type(value).__name__}")
+
+
+def _marked(text: str, places: Iterable[int], mark: str, replaces: int) -> str:
+    marked, done = StringIO(), 0
+    for place in places:
+        marked.write(text[done:place] + mark)
+        done = place + replaces
+    return marked.getvalue() + text[done:]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
@@ -47,10 +48,22 @@ class _Budget:
 
 
 _budget: ContextVar[_Budget] = ContextVar("budget")
+_deadline: ContextVar[float] = ContextVar("deadline")
 
 
+@contextmanager
+def sharing_time() -> Iterator[None]:
+    """All the renderings inside it have one limit on time between them."""
+    previous = _deadline.set(_deadline.get(time.thread_time() + MAX_SECONDS))
+    try:
+        yield
+    finally:
+        _deadline.reset(previous)
+
+
+@sharing_time()
 def render_within_limits(template: Template, variables: Mapping[str, Any]) -> str:
-    previous = _budget.set(_Budget(time.thread_time() + MAX_SECONDS, MAX_SIZE + MAX_GROWTH * size_of(variables)))
+    previous = _budget.set(_Budget(_deadline.get(), MAX_SIZE + MAX_GROWTH * size_of(variables)))
     try:
         return template.render(variables)
     finally:
@@ -69,14 +82,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.globals = {name: value for name, value in self.globals.items() if name not in _BARRED}
         self.globals["namespace"] = _OpaqueNamespace
 
-    def load(self, source: str) -> Template:
+    def checked_tree(self, source: str) -> nodes.Template:
         if len(source) > MAX_SOURCE:
             raise ModelFileError(f"it has {len(source):,} characters, and the limit is {MAX_SOURCE:,}")
         tree = self.parse(source)
         statements, names = len([*tree.find_all(nodes.Stmt)]), len({name.name for name in tree.find_all(nodes.Name)})
         if statements * names > MAX_COMPLEXITY:
             raise ModelFileError(f"its {statements:,} statements and {names:,} variables are past the limit")
-        return self.from_string(_Checkpoints().visit(tree).set_environment(self))
+        _Checkpoints().visit(tree).set_environment(self)
+        return tree
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return not (attr in _BARRED_METHODS and callable(value)) and super().is_safe_attribute(obj, attr, value)
@@ -175,7 +189,7 @@ def _limited(name: str, filter: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(filter)
     def limited(*args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
-        if name == "join":
+        if name == "join" or (name == "tojson" and isinstance(args[skipped], Iterator)):
             args = (*args[:skipped], _checked(list(args[skipped])), *args[skipped + 1 :])
         options = [kwargs[key] for key in sorted(kwargs, key=lambda key: places.get(key, 0))]
         budget.check(forecast(name, *args[skipped:], *options))

@@ -1,23 +1,25 @@
 """`Tokenizer`: text and conversations to tokens, and back."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache, partial
 from operator import index
 from typing import TYPE_CHECKING, Any
 
 from lanewise.text.failures import BlameFile
-from lanewise.text.messages import check_conversation
-from lanewise.text.quoting import MARKS, Quoter, escape
+from lanewise.text.quoting import MARKS, OWED_SPACE, Quoter, escape
+from lanewise.text.templates import Templates
 from lanewise.text.vocabulary import Reader, Vocabulary
 
 if TYPE_CHECKING:
-    import llguidance
     import tokenizers
 
     from lanewise.text.grammar import Constraint
 
-_CHARACTERS_TO_TRY = 4  # for each token that is wanted
+_CHARACTERS_TO_TRY = 2  # for each token that is wanted
 _MARGIN = 256  # tokens; cutting a text short changes only the last few
+_WHITESPACE = re.compile(r"\s+")
 
 
 class Tokenizer:
@@ -33,32 +35,43 @@ class Tokenizer:
         eos: int | None,
         adds_eos: bool,
         stops: Iterable[int],
-        templates: Mapping[str, str],  # by name: "default", "tool_use"
+        templates: Templates,
         named_tokens: Mapping[str, str],  # for templates: "bos_token" and the like
         sampling: dict[str, Any],  # the model's own defaults, which are in the same files
     ) -> None:
+        # Not at the top, for a quick start; nor later, since a child that is forked during an import hangs on it.
         from tokenizers import normalizers
+
+        from lanewise.text import conversation, grammar
 
         self.size = vocabulary.size
         self.bos = bos
         self.adds_bos = adds_bos and bos is not None
         self.eos, self.adds_eos, self.sampling = eos, adds_eos, sampling
-        self._indexed_tokens: llguidance.LLTokenizer | None = None
         self.stops = frozenset(stops)
-        self.has_chat_template = "default" in templates
+        self.has_chat_template = bool(templates)
         self._backend, self._vocabulary = backend, vocabulary
-        self._templates, self._named_tokens = templates, named_tokens
+        self._templates = templates
 
         controls = [vocabulary.spell(token) or "" for token in sorted(vocabulary.controls)]
-        self._quoter = Quoter(controls)
-        unquote = [normalizers.Replace(mark, meaning) for mark, meaning in MARKS.items()]
-        backend.normalizer = normalizers.Sequence(unquote + ([backend.normalizer] if backend.normalizer else []))
+        self._quoter = quoter = Quoter(controls)
+        ends = {spelling for token in self.stops if token < self.size and (spelling := vocabulary.spell(token))}
+        prompter = partial(conversation.Prompter, named_tokens=named_tokens, quoter=quoter, ends=ends)
+        self._prompter = lru_cache(maxsize=8)(prompter)
+        # llguidance would never let go of a method of this object, which would then never be freed.
+        self._grammars = grammar.Grammars(vocabulary, lambda text: _split(backend, quoter.quote(text)))
+
+        # An owed space goes after the file's own steps, so that they add that space even if nothing follows it.
+        unbreak, unescape = (normalizers.Replace(mark, meaning) for mark, meaning in MARKS.items())
+        own = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = normalizers.Sequence([unbreak, *own, normalizers.Replace(OWED_SPACE, ""), unescape])
 
         backend.model._resize_cache(0)  # each thread's cache of words would outlive the tokenizer, with megabytes in it
         # Files have several ways to ask for a space in front of text, so see what this one does.
-        self._space_first = self._adds_space("a")
-        control = next((each for each in controls if each.isprintable()), None)
-        self._space_after_added = self._space_first and control is not None and self._adds_space(control + "a")
+        self._space_first = self._comes_back("a").startswith(b" ")
+        control = next((each for each in controls if each.isprintable()), None) if self._space_first else None
+        self._space_after_added = control is not None and self._comes_back(f"{control}a").startswith(b" ")
+        self._doubles_space = control is not None and self._comes_back(f"{control} a").startswith(b"  ")
 
     def __repr__(self) -> str:
         return f"<Tokenizer, {self.size:,} tokens>"
@@ -78,35 +91,39 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise TypeError(f"text must be a str, not {type(text).__name__}")
-        tokens = self._split_start(text, escape if special else self._quoter.quote, most)
+        protect = (lambda text: self._spaced(escape(text))) if special else self._quoter.quote
+        tokens = self._first_tokens(text, protect, self.adds_bos if bos is None else bos, most)
         if self.eos is not None and (self.adds_eos if eos is None else eos):
             tokens.append(self.eos)
-        return self._with_one_bos(tokens, self.adds_bos if bos is None else bos)[:most]
+        return tokens[:most]
 
     def encode_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | str = False,
+        chat_template: str | None = None,
         clock: Callable[[], datetime] = datetime.now,
         most: int | None = None,
         **variables: Any,
     ) -> list[int]:
-        """A conversation through the model's chat template, which alone can supply control tokens.
+        """A conversation through a chat template, which also gets `variables`, such as `tools`.
 
-        `clock` is called if the template asks for the date.
+        Args:
+            add_generation_prompt: ends by opening a reply. That is the default, unless the last message is continued.
+            continue_final_message: leaves the last message open. It may name a field, such as "reasoning_content".
+            chat_template: a template's text or name, in place of the model's.
+            clock: is called if the template asks for the date.
+            most: as for `encode`.
         """
-        from lanewise.text.chat import render
-
-        if not self.has_chat_template:
-            raise ValueError("this model has no chat template: give it a plain prompt, or use an instruct model")
-        check_conversation(messages)
-        name = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
-        given = self._quoter.quote_all(
-            {"messages": list(messages), "add_generation_prompt": add_generation_prompt, **variables}
-        )
-        text = render(self._templates[name], {"tools": None, "documents": None, **self._named_tokens, **given}, clock)
-        return self._with_one_bos(self._split_start(text, str, most), self.adds_bos)[:most]
+        if add_generation_prompt and continue_final_message:
+            raise ValueError("add_generation_prompt opens a new message, so it cannot go with continue_final_message")
+        continued = continue_final_message if isinstance(continue_final_message, str) else "content"
+        opens_reply = not continue_final_message if add_generation_prompt is None else add_generation_prompt
+        prompter = self._prompter(self._templates.source(chat_template, bool(variables.get("tools"))))
+        text = prompter.prompt(messages, variables, opens_reply, continued if continue_final_message else None, clock)
+        return self._first_tokens(text, self._spaced, self.adds_bos, most)[:most]
 
     def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
         """Control tokens are left out, unless `special`. Bytes that are not UTF-8 become U+FFFD."""
@@ -117,34 +134,41 @@ class Tokenizer:
 
     def constraint(self, schema: Mapping[str, Any]) -> "Constraint":
         """For one reply. A schema that is wrong, or that cannot be enforced, raises `ValueError`."""
-        from lanewise.text.grammar import Constraint, index_tokens
+        return self._grammars.constraint(schema, self.stops)
 
-        if self._indexed_tokens is None:
-            self._indexed_tokens = index_tokens(self._vocabulary, lambda text: self.encode(text, bos=False, eos=False))
-        return Constraint(self._indexed_tokens, schema, self.stops)
+    def _spaced(self, text: str) -> str:
+        """SentencePiece models are trained with one space after a control token, written or not."""
+        return self._quoter.owe_spaces(text) if self._doubles_space else text
 
-    def _split_start(self, text: str, protect: Callable[[str], str], most: int | None) -> list[int]:
+    def _first_tokens(self, text: str, protect: Callable[[str], str], bos: bool, most: int | None) -> list[int]:
         """All its tokens, or enough of them that the first `most` are those of the whole."""
-        if most is not None:
-            if most < 0:
-                raise ValueError(f"most must be at least 0, not {most}")
-            enough = most + _MARGIN
-            length = _CHARACTERS_TO_TRY * enough
-            while length < len(text):
-                if len(tokens := self._split(protect(text[:length]))) >= enough:
-                    return tokens
-                length *= 2
-        return self._split(protect(text))
-
-    def _split(self, text: str) -> list[int]:
-        with BlameFile("the model's tokenizer fails on this text"):
-            text.encode()  # the user's text has been checked, but not what a template adds
-            tokens: list[int] = self._backend.encode(text, add_special_tokens=False).ids
-        return tokens
+        if most is not None and most < 0:
+            raise ValueError(f"most must be at least 0, not {most}")
+        enough = len(text) if most is None else most + _MARGIN
+        length = _CHARACTERS_TO_TRY * enough
+        while True:
+            tokens = self._with_one_bos(_split(self._backend, protect(_start(text, length))), bos)
+            if length >= len(text) or len(tokens) >= enough:
+                return tokens
+            length *= 2
 
     def _with_one_bos(self, tokens: list[int], wanted: bool) -> list[int]:
         spelt = next((position for position, token in enumerate(tokens) if token != self.bos), len(tokens))
         return [self.bos, *tokens[spelt:]] if self.bos is not None and (wanted or spelt) else tokens
 
-    def _adds_space(self, text: str) -> bool:
-        return Reader(self._vocabulary).read(self._split(text)).startswith(b" ")
+    def _comes_back(self, text: str) -> bytes:
+        return Reader(self._vocabulary).read(_split(self._backend, text))
+
+
+def _split(backend: "tokenizers.Tokenizer", text: str) -> list[int]:
+    with BlameFile("the model's tokenizer fails on this text"):
+        text.encode()  # the user's text has been checked, but not what a template adds
+        tokens: list[int] = backend.encode(text, add_special_tokens=False).ids
+    return tokens
+
+
+def _start(text: str, length: int) -> str:
+    """How a run of whitespace is cut into words depends on whether a line ends in it, however far on."""
+    run = _WHITESPACE.match(text, length)
+    ends_line = run and any(text.find(end, *run.span()) >= 0 for end in "\r\n")
+    return text[:length] + "\n" if ends_line else text[:length]

@@ -14,6 +14,8 @@ _END_NAMES = (
     *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
 )
 
+TURN_OPENERS = "<start_of_turn>", "<|im_start|>"  # which some files call plain text
+
 # Byte-level BPE spells a byte that is visible in Latin-1 as itself, and the others in order from U+0100.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _LETTER_BYTES = {chr(byte): bytes([byte]) for byte in range(256) if byte not in _INVISIBLE} | {
