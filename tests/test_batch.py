@@ -280,7 +280,8 @@ def test_a_vast_line_is_refused_from_its_start(batch, options):
 
 def test_a_job_keeps_one_date_for_a_template_that_asks(batch, tmp_path):
     name, metadata, tensors = tiny.gguf_parts("llama")
-    metadata["tokenizer.chat_template"] = "{{ strftime_now('%F') if messages|length == 1 }}{{ messages[-1].content }}"
+    dated = "{{ strftime_now('%F') if messages|length == 1 }}"
+    metadata["tokenizer.chat_template"] = dated + "{{ messages|join(attribute='content') }}"
     source, lines = tiny.write_gguf(tmp_path / "m.gguf", name, metadata, tensors), numbered(3)
     job = partial(batch, lines, "--score", "--system", "", source=source)
     assert not any("template_date" in each for each in records(job()[1]))

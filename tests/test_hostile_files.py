@@ -187,7 +187,7 @@ def test_weights_past_float32_give_no_warnings_and_no_plausible_text(tmp_path, v
 )
 def test_a_template_is_stopped_before_the_memory_is_taken(template):
     with taking_at_most(100e6), pytest.raises(lw.ModelFileError, match="limit"):
-        chat.render(BIG + template, {})
+        chat.ChatTemplate(BIG + template).render({})
 
 
 @pytest.mark.parametrize(
@@ -203,9 +203,9 @@ def test_the_clock_is_read_inside_filters_and_after_comparisons(template, monkey
     monkeypatch.setattr(sandbox.time, "thread_time", iter(range(10**6)).__next__)
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 50)
     with pytest.raises(lw.ModelFileError, match="seconds"):
-        chat.render(template * (60 if "if" in template else 1), {"items": [1] * 99, "others": [0]})
+        chat.ChatTemplate(template * (60 if "if" in template else 1)).render({"items": [1] * 99, "others": [0]})
 
 
 def test_a_template_that_would_take_long_to_compile_is_refused():
     with pytest.raises(lw.ModelFileError, match="variables are past the limit"):
-        chat.render("".join(f"{{% if v{i} %}}{{% endif %}}" for i in range(1500)), {})
+        chat.ChatTemplate("".join(f"{{% if v{i} %}}{{% endif %}}" for i in range(1500)))

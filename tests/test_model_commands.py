@@ -15,7 +15,7 @@ from lanewise.cli import main, reading
 from lanewise.cli.editor import typed_messages
 from lanewise.cli.terminal import print_stream
 from lanewise.engine.model import Model
-from lanewise.text import Tokenizer
+from lanewise.text import tokenizer
 
 
 def typed(monkeypatch, data):
@@ -159,8 +159,8 @@ def test_typing(keys, messages):
 
 
 def test_perplexity_tokenises_only_what_it_scores(run, model, tmp_path, monkeypatch):
-    lengths, split = [], Tokenizer._split
-    monkeypatch.setattr(Tokenizer, "_split", lambda self, text: lengths.append(len(text)) or split(self, text))
+    lengths, split = [], tokenizer._split
+    monkeypatch.setattr(tokenizer, "_split", lambda backend, text: lengths.append(len(text)) or split(backend, text))
     (tmp_path / "text").write_text("Hello world " * 400_000)
     status, printed = run("perplexity", model.source, tmp_path / "text", "--chunks", 2, "--chunk-size", 32, "--json")
     assert (status, json.loads(printed)["chunks"]) == (0, 2) and sum(lengths) < 20_000

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from lanewise import ModelFileError
 from lanewise.text import TextStream, sandbox, tokenizer_from_folder, tokenizer_from_gguf
 from lanewise.text.pretokenizers import PRETOKENIZERS
-from lanewise.text.quoting import MARKS
+from lanewise.text.quoting import MARKS, Quoter
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 MARKERS = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
@@ -119,6 +119,10 @@ def test_text_comes_back_and_stays_text(tokenizer, text):
     assert tokenizer.decode(tokenizer.encode(text, bos=True)) == text
     whole = f"a{text}".replace("> ", ">a")  # a space after a control token may be SentencePiece's own
     assert tokenizer.decode(tokenizer.encode(whole, bos=False, special=True), special=True) == whole
+
+
+def test_a_control_token_of_one_character_is_found():
+    assert Quoter(["<s>", "§"]).spelt_in("a§b<c") == {"§"}
 
 
 def test_control_tokens_are_read_and_shown_on_request():

@@ -32,7 +32,11 @@ def escape(text: str) -> str:
 class Quoter:
     def __init__(self, controls: Iterable[str]) -> None:
         self.controls = sorted({control for control in controls if control})
-        self._starts = re.compile("|".join({re.escape(control[0]) for control in self.controls}) or "(?!)")
+        # A quick sieve, on two characters: a long text may have millions of brackets.
+        seconds = _any_of(control[1] for control in self.controls if len(control) > 1)
+        starts = _any_of(control[0] for control in self.controls)
+        wholes = _any_of(control for control in self.controls if len(control) == 1)
+        self._starts = re.compile(rf"{starts}(?:(?={seconds}|\s*\Z)|(?<={wholes}))")
 
     def _first_from(self, text: str) -> str:
         """If any control token starts with the text, this one does."""
@@ -80,6 +84,11 @@ class Quoter:
         if value is None or isinstance(value, int | float):
             return value
         raise TypeError(f"a chat holds strings, numbers, None, lists and dicts, not {type(value).__name__}")
+
+
+def _any_of(characters: Iterable[str]) -> str:
+    listed = "".join(map(re.escape, set(characters)))
+    return f"[{listed}]" if listed else r"[^\s\S]"
 
 
 def _marked(text: str, places: Iterable[int], mark: str, replaces: int) -> str:
