@@ -330,6 +330,7 @@ def test_a_field_that_cannot_be_applied_fails_its_line_by_name(batch):
         "n": 2,
         "tool_choice": "required",
         "logprobs": True,
+        "reasoning_effort": "low",
         "response_format": {"type": "xml"},
         "chat_template_kwargs": [],
         "max_completion_tokens": 2,
@@ -349,6 +350,8 @@ def test_a_templates_variables_come_from_the_command_and_the_line(batch, model):
     options = "--max-tokens", 4, "--chat-template", template, "--var"
     expected = ["".join(model.generate(text, max_tokens=4)) for text in ("Hello the user", "Hello")]
     assert texts(batch, lines, *options, "enable_thinking=true") == expected
+    status, data = batch(jsonl(*lines), *options, "enable_thnking=true")
+    assert "enable_thnking" in status and not data
 
 
 def test_special_reads_control_tokens(batch):

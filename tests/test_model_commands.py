@@ -107,6 +107,7 @@ def test_a_template_and_its_variables_can_be_given(run, model, tmp_path, monkeyp
         assert run(command, model.source, "--max-tokens", 1, *options)[0] == 0
     assert prompts == ["Hello True low"] * 2
     assert "NAME=VALUE" in run(command, model.source, "--var", "enable_thinking")[0]
+    assert "enable_thnking" in run(command, model.source, "--var", "enable_thnking=false")[0]
 
 
 def test_a_stop_is_text_or_a_token_and_a_schema_is_followed(run, model, tmp_path):

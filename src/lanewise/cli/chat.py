@@ -78,7 +78,7 @@ def _piped() -> Iterable[str]:
 
 
 def _answer(question: str, conversation: Conversation, generate: _Generate) -> None:
-    """A reply that is cut short is remembered as far as it went."""
+    """A reply that is cut short is remembered as far as it went. A turn with no reply at all is not."""
     tokens, dropped = conversation.prompt(question)
     if dropped:
         note(f"the context is full, so the oldest {f'{dropped} turns are' if dropped > 1 else 'turn is'} forgotten")
@@ -86,4 +86,5 @@ def _answer(question: str, conversation: Conversation, generate: _Generate) -> N
     try:
         print_stream(generate(tokens), pieces)
     finally:
-        conversation.add(question, "".join(pieces))
+        if pieces:
+            conversation.add(question, "".join(pieces))
