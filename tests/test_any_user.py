@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 from lanewise.compiler import cache
-from lanewise.files.hub_home import provide_hub_home
+from lanewise.files.hub_client import prepare_hub_client
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's users and cache folders")
 
@@ -27,7 +27,7 @@ def is_cached():
 
 
 def test_caches_go_to_a_private_temporary_folder(spare, tmp_path):
-    provide_hub_home()
+    prepare_hub_client()
     assert is_cached() and os.environ["HF_HOME"] == str(spare / "huggingface")
     assert [*tmp_path.iterdir()] == [spare] and spare.stat().st_mode & 0o777 == 0o700
 
@@ -45,7 +45,7 @@ def test_a_temporary_folder_that_is_not_ours_alone_is_not_used(spare, fault, tmp
         monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     else:
         monkeypatch.setattr(tempfile, "tempdir", os.devnull)
-    provide_hub_home()
+    prepare_hub_client()
     assert not is_cached() and "HF_HOME" not in os.environ
     assert not [*tmp_path.rglob("*.kernel")]
 
@@ -68,7 +68,7 @@ def test_another_users_kernels_are_run_only_from_a_cache_that_was_named(tmp_path
 def test_a_hub_home_that_was_named_is_kept(spare, setting, tmp_path):
     os.environ[setting] = str(tmp_path / "named")
     before = dict(os.environ)
-    provide_hub_home()
+    prepare_hub_client()
     assert os.environ == before
 
 
