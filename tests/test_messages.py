@@ -60,6 +60,11 @@ TOOL = {"type": "function", "function": {"name": "sky"}}
             [system("a"), user("b"), user("c"), reply("d"), reply("e")],
             "[user a\n\nb\n\nc][assistant d\n\ne]",
         ),
+        (
+            each(refuse_if("m.role == 'system' and loop.index0 == 2") + TURN),
+            [user("a"), system("b"), user("c")],
+            "[user a][user b\n\nc]",
+        ),
         (ALTERNATING, [reply("a"), user("b")], "[user ][assistant a][user b]"),
         (each(refuse_if("loop.first and m.role == 'system'") + TURN), [user("a"), system("b")], "[user a][user b]"),
         (each(refuse_if("not m.content") + TURN), [user("a"), reply("")], "[user a][assistant  ]"),

@@ -112,6 +112,7 @@ def test_sentencepiece_merges_by_score_and_falls_back_on_bytes():
 @BOTH
 @given(text=TEXTS)
 @example(text="")
+@example(text="< ")
 @example(text=" a<think> b<think>c</s>d")
 def test_text_comes_back_and_stays_text(tokenizer, text):
     tokens = tokenizer.encode(text, bos=False)

@@ -13,7 +13,7 @@ from typing import Any
 from lanewise.files.errors import ModelFileError
 from lanewise.text.chat import ChatTemplate
 from lanewise.text.messages import PART_FIELDS, REASONING_FIELDS, Message, as_text
-from lanewise.text.reshaping import SPARING, STEPS, Step, instructions_as_user, reshape
+from lanewise.text.reshaping import SPARING, STEPS, Step, instructions_as_user, late_instructions_as_user, reshape
 from lanewise.text.sandbox import sharing_time
 
 _FIRST_LABEL = 730_100_000  # labels are numbers, so that one can stand for a result that is a number
@@ -96,9 +96,11 @@ class Fitter:
         is_dumped = "'a thought'" in parted or '"a thought"' in parted
         in_parts = "a thought" in parted and "a thought" not in plain and not is_dumped
 
-        # Such a template may still print a later system message, under a role that the model has never seen.
-        lacks_system = self._takes([USER], shape, tools) and not self._takes([SYSTEM, USER], shape, tools)
-        return replace(shape, thinking_in_parts=in_parts, steps={instructions_as_user} if lacks_system else set())
+        # One that refuses a system message here may print it elsewhere, under a role that the model has never seen.
+        trials = {instructions_as_user: [SYSTEM, USER], late_instructions_as_user: [USER, REPLY, SYSTEM, USER]}
+        needed: set[Step] = {step for step, messages in trials.items() if not self._takes(messages, shape, tools)}
+        is_telling = self._takes([USER, REPLY, USER], shape, tools)
+        return replace(shape, thinking_in_parts=in_parts, steps=needed if is_telling else set())
 
     def _search(self, messages: list[Message], given: Mapping[str, Any]) -> tuple[Shape, dict[str, Any]] | None:
         for roles, tools in product(_ROLES_IN_PARTS, _forms_of(given["tools"])):
@@ -118,7 +120,7 @@ class Fitter:
                 verdicts[key] = _is_whole(self._try(shaped, variables), labels, variables["tools"])
             return verdicts[key]
 
-        if not usual.steps and works(set()):
+        if works(usual.steps):
             return usual
         steps = set(STEPS)
         for spared in SPARING:

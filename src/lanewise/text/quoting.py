@@ -70,7 +70,7 @@ class Quoter:
 
     def owe_spaces(self, text: str) -> str:
         """Takes out the space after each control token, for a tokenizer that puts one there itself."""
-        ends = (start + len(spelt) for start, spelt in self._spellings(text))
+        ends = (start + len(spelt) for start, spelt in self._spellings(text) if self._first_from(spelt) == spelt)
         return _marked(text, sorted({end for end in ends if text.startswith(" ", end)}), OWED_SPACE, replaces=1)
 
     def quote_all(self, value: Any) -> Any:

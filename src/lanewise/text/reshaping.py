@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import sha256
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, takewhile
 
 from lanewise.text.messages import REASONING_FIELDS, Message, as_text
 
@@ -101,7 +101,8 @@ def join_instructions(messages: list[Message]) -> Iterator[Message]:
 
 
 def late_instructions_as_user(messages: list[Message]) -> list[Message]:
-    return [messages[0], *instructions_as_user(messages[1:])]
+    opening = list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
+    return [*opening, *instructions_as_user(messages[len(opening) :])]
 
 
 def instructions_as_user(messages: list[Message]) -> Iterator[Message]:
@@ -163,7 +164,7 @@ STEPS: tuple[Step, ...] = (
 # In the order in which to try doing without them: those that change a conversation most come first.
 SPARING: tuple[set[Step], ...] = (
     {calls_as_text, results_as_user}, {calls_as_text}, {results_as_user}, {instructions_as_user},
-    {late_instructions_as_user, join_instructions}, {late_instructions_as_user}, {text_before_calls},
+    {late_instructions_as_user}, {text_before_calls},
     {one_call_at_a_time}, {fill_turns}, {join_turns}, {join_instructions}, {short_ids}, {link_results},
     {results_as_json}, {blank_reasoning},
 )  # fmt: skip
