@@ -11,7 +11,7 @@ import pytest
 from exact import round_to_float32
 
 import lanewise as lw
-from lanewise.compiler import F32, U16, Kernel, Pointer, Value, cache, cpu, llvm, loop, scratch, windows
+from lanewise.compiler import Call, F32, U16, Kernel, Pointer, Value, cache, cpu, llvm, loop, scratch, windows
 from lanewise.compiler.emitter import ENTRY_POINT, byte_array, tracing
 from lanewise.compiler.targets import TARGETS, choose_target
 from lanewise.gates.verify.instructions import instructions
@@ -32,7 +32,7 @@ def apply(target, operation, *arrays):
             (result + i * target.width).store(operation(*vectors))
 
     kernel = llvm.load_object(llvm.compile_object(mapping.trace(target), target.machine), target.machine)
-    Plan([Step(kernel, 0, len(out) // target.lanes, 1, [*map(address, (out, *arrays))])]).run(1)
+    Plan([Step(Call("mapping", kernel, [*map(address, (out, *arrays))]), len(out) // target.lanes, 1)]).run(1)
     return out
 
 

@@ -36,12 +36,12 @@ def meet(target, *, arrived: Pointer, expected: Value):
         break_if(arrived.reload(I64) >= expected)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 7])
+@pytest.mark.parametrize("threads", [1, 2, 3, 7, 21])
 def test_every_item_is_done_exactly_once(threads, rng):
     visits, expected = np.zeros(300, np.int64), np.zeros(300, np.int64)
     for _ in range(300):
         ranges = [(*sorted(rng.integers(0, 301, 2).tolist()), int(rng.integers(1, 9))) for _ in range(3)]
-        steps = [Step(count_visits.address(PORTABLE), begin, end, HEAVY, [Input(0)], n) for begin, end, n in ranges]
+        steps = [Step(count_visits.bind(PORTABLE, visits=Input(0)), end, HEAVY, n, begin) for begin, end, n in ranges]
         Plan(steps, inputs=1).run(threads, address(visits))
         for begin, end, _ in ranges:
             expected[begin:end] += 1
@@ -50,13 +50,13 @@ def test_every_item_is_done_exactly_once(threads, rng):
 
 def test_threads_really_run_together():
     arrived = np.zeros(1, np.int64)
-    Plan([Step(meet.address(PORTABLE), 0, 30, HEAVY, [address(arrived), 3])]).run(3)
+    Plan([Step(meet.bind(PORTABLE, arrived=address(arrived), expected=3), 30, HEAVY)]).run(3)
     assert arrived[0] >= 3
 
 
 def test_the_gil_is_released():
     arrived = np.zeros(1, np.int64)
-    plan = Plan([Step(meet.address(PORTABLE), 0, 1, 1, [address(arrived), 2])])
+    plan = Plan([Step(meet.bind(PORTABLE, arrived=address(arrived), expected=2), 1, 1)])
     other = threading.Thread(target=plan.run, args=[1])
     other.start(), plan.run(1), other.join()
     assert arrived[0] == 2

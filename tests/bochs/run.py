@@ -23,7 +23,7 @@ from lanewise.compiler import cpu, llvm
 from lanewise.compiler.targets import PORTABLE
 from lanewise.compiler.targets.avx512 import Avx512
 from lanewise.runtime import plan
-from lanewise.runtime.scheduler import run_plan
+from lanewise.runtime.dispatch import run_plan
 
 PAGE, LARGE_PAGE = 1 << 12, 1 << 21
 FUNCTION, GFNI_ERROR, TABLES, TABLES_SIZE, FRAMES = 0x600, 0x608, 0x10000, 128 * PAGE, 0x180000

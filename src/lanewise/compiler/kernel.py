@@ -6,16 +6,23 @@ from `begin` up to `end`. That is what lets the pool share out any kernel, and o
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from typing import Annotated
+from typing import Any, NamedTuple
 
 from lanewise.compiler import cache, llvm
 from lanewise.compiler.emitter import tracing
 from lanewise.compiler.memory import Pointer, scratch
 from lanewise.compiler.targets import Target
-from lanewise.compiler.types import F32, I64
+from lanewise.compiler.types import I64
 from lanewise.compiler.values import Index, Value, coerce
+from lanewise.compiler.words import WORD, in_declared_order, load_word
 
-Float = Annotated[Value, F32]  # a run-time parameter that is a float32, in the low half of its word
+
+class Call(NamedTuple):
+    """A compiled kernel, and the words that it is to be given."""
+
+    name: str
+    address: Any
+    arguments: Sequence[Any]
 
 
 class Kernel:
@@ -31,19 +38,17 @@ class Kernel:
         self._addresses: dict[tuple[Target, tuple[Hashable, ...]], int] = {}
         parameters = inspect.signature(body).parameters.values()
         self._run_time = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
-        self._arguments = [name for name in self._run_time if name not in ("begin", "end")]
+        self._kinds = {name: kind for name, kind in self._run_time.items() if name not in ("begin", "end", "rest")}
 
     def emit(self, target: Target, *options: Hashable) -> None:
         """Its body, into the function that is being traced."""
         values: dict[str, Value | Pointer] = {
             name: Value(I64, f"%{name}") for name in ("begin", "end") if name in self._run_time
         }
-        for position, name in enumerate(self._arguments):
-            word, kind = Pointer("%arguments") + 8 * position, self._run_time[name]
-            if kind is Pointer:
-                values[name] = word if name == "rest" else word.load_pointer()
-            else:
-                values[name] = word.load(F32 if kind is Float else I64)
+        for position, (name, kind) in enumerate(self._kinds.items()):
+            values[name] = load_word(Pointer("%arguments") + WORD * position, kind)
+        if "rest" in self._run_time:
+            values["rest"] = Pointer("%arguments") + WORD * len(self._kinds)
         self.body(target, *options, **values)
 
     def trace(self, target: Target, *options: Hashable) -> str:
@@ -75,12 +80,18 @@ class Kernel:
                     self._addresses[key] = llvm.load_object(self.object_file(target, *options), target.machine)
         return self._addresses[key]
 
+    def bind(self, target: Target, /, *options: Hashable, **named: Any) -> Call:
+        """For a plan's step. `rest`, if it takes that, is a list of words."""
+        rest = named.pop("rest", ()) if "rest" in self._run_time else ()
+        arguments = [*in_declared_order(self.name, self._kinds, named), *rest]
+        return Call(self.name, self.address(target, *options), arguments)
+
     def call(
         self, address: Pointer, begin: Index, end: Index, rest: Sequence[Value | Pointer] = (), **named: Index | Pointer
     ) -> None:
         """From inside another kernel, calls the compiled form of this one that is at `address`."""
-        assert [*named, *["rest"] * bool(rest)] == self._arguments, f"{self.name} takes {self._arguments}"
-        words = scratch(8 * (len(named) + len(rest)))
-        for position, argument in enumerate((*named.values(), *rest)):
-            (words + 8 * position).store(coerce(I64, argument) if isinstance(argument, int) else argument)
+        assert named.keys() == self._kinds.keys(), f"{self.name} takes {', '.join(self._kinds)}"
+        words = scratch(WORD * (len(named) + len(rest)))
+        for position, argument in enumerate((*(named[name] for name in self._kinds), *rest)):
+            (words + WORD * position).store(coerce(I64, argument) if isinstance(argument, int) else argument)
         address.call(words, coerce(I64, begin), coerce(I64, end))

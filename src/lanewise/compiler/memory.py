@@ -29,8 +29,12 @@ class Pointer:
     def __add__(self, offset: Index) -> Pointer:
         return Pointer(current().expression(f"getelementptr i8, {self}, {coerce(I64, offset)}"))
 
+    @property
+    def address(self) -> Value:
+        return emit(I64, f"ptrtoint {self} to i64")
+
     def distance_to(self, other: Pointer) -> Value:
-        return emit(I64, f"ptrtoint {other} to i64") - emit(I64, f"ptrtoint {self} to i64")
+        return other.address - self.address
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         return Pointer(current().expression(f"select {condition}, {other}, {self}"))
@@ -59,6 +63,10 @@ class Pointer:
     def call(self, *operands: Value | Pointer) -> None:
         """Calls the function at this address, and drops its result."""
         current().statement(f"call void {self.name}({', '.join(map(str, operands))})")
+
+    def call_for(self, result: Type) -> Value:
+        """Calls the function at this address, which takes nothing."""
+        return emit(result, f"call {result} {self.name}()")
 
     def atomic_load(self) -> Value:
         return emit(I64, f"load atomic i64, {self} seq_cst, align 8")

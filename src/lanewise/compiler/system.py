@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from lanewise.compiler.emitter import current
 from lanewise.compiler.memory import Array
@@ -10,9 +11,9 @@ from lanewise.compiler.types import I32, I64
 from lanewise.compiler.values import constant, intrinsic
 
 
-def fence() -> None:
-    """No later load happens before an earlier store."""
-    current().statement("fence seq_cst")
+def fence(ordering: Literal["acquire", "release", "seq_cst"]) -> None:
+    """As C's `atomic_thread_fence`."""
+    current().statement(f"fence {ordering}")
 
 
 def pause(target: Target) -> None:

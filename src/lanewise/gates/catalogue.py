@@ -7,23 +7,23 @@ from lanewise.formats import BlockFormat, Format
 from lanewise.kernels.activations.fixed import cut_into_planes, survey
 from lanewise.kernels.activations.floats import arrange_floats
 from lanewise.kernels.activations.int8 import round_to_int8
-from lanewise.kernels.attention.attend import attend
+from lanewise.kernels.attention.attend import attend, merge_segments
 from lanewise.kernels.attention.heads import Heads
 from lanewise.kernels.attention.rotary import rotations
 from lanewise.kernels.attention.store import store_heads
 from lanewise.kernels.dequantize import dequantize
+from lanewise.kernels.epilogue import Epilogue, gated_product
 from lanewise.kernels.expand import contract, expand
 from lanewise.kernels.experts import mix, multiply_tiles, prepare_tiles, route
-from lanewise.kernels.gated import gated_product
 from lanewise.kernels.multiply import floats, multiply, sums
 from lanewise.kernels.pack import pack, pad_last_panel
 from lanewise.kernels.panels.columns import span_length
 from lanewise.kernels.panels.layout import LAYOUTS, BlockLayout, find_layout
 from lanewise.kernels.peak import peak_weights
+from lanewise.kernels.projection import prepare, project
 from lanewise.kernels.quantize import QUANTIZERS, quantize
 from lanewise.kernels.router import choose_experts
-from lanewise.kernels.rows import add_scaled, embed, exponentiate, normalize, soft_cap
-from lanewise.kernels.side_by_side import side_by_side
+from lanewise.kernels.rows import add_scaled, embed, exponentiate, gather, normalize, soft_cap
 from lanewise.ops.precisions import precisions_of
 
 
@@ -46,7 +46,10 @@ def kernels(target: Target, format: Format, layout_name: str) -> Iterator[tuple[
     """Each kernel, with its options after the target."""
     layout, precisions = find_layout(format, layout_name), precisions_of(format)
     yield from ((gated_product, ("silu",)), (dequantize, (layout,)), (arrange_floats, (span_length(format),)))
-    yield from ((route, ()), (prepare_tiles, ()), (multiply_tiles, (True,)), (multiply_tiles, (False,)), (mix, ()))
+    yield from ((prepare, ()), (route, ()), (prepare_tiles, ()), (mix, (False,)))
+    yield from (
+        (kernel, (Epilogue(activation=name),)) for kernel in (project, multiply_tiles) for name in (None, "silu")
+    )
     if format.name in QUANTIZERS:
         yield quantize, (format,)
     if layout.expanded:
@@ -67,6 +70,7 @@ def kernels(target: Target, format: Format, layout_name: str) -> Iterator[tuple[
 def engine_kernels() -> Iterator[tuple[Kernel, tuple[Hashable, ...]]]:
     """Those that whole models add, at sizes that have both whole vectors and a remainder."""
     heads = Heads(queries=4, keys=2, size=74)
-    yield from ((side_by_side, ()), (gated_product, ("gelu",)), (attend, (heads,)), (choose_experts, (37, True)))
-    yield from ((store_heads, (heads, neighbours, not neighbours)) for neighbours in (False, True))
-    yield from ((kernel, (37,)) for kernel in (embed, normalize, add_scaled, soft_cap, exponentiate, rotations))
+    yield from ((project, (Epilogue(True, "gelu", True),)), (mix, (True,)), (choose_experts, (37, True)))
+    yield from ((kernel, (heads,)) for kernel in (attend, merge_segments))
+    yield from ((store_heads, (heads, interleaved, not interleaved)) for interleaved in (False, True))
+    yield from ((kernel, (37,)) for kernel in (embed, gather, normalize, add_scaled, soft_cap, exponentiate, rotations))

@@ -4,15 +4,17 @@ Slots are sorted by expert, so that each expert's weights are read once. The ite
 tiles, each of which has the same number: that is what lets threads share a few small experts.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from lanewise.compiler import (
     F32,
     I64,
+    WORD,
     Array,
+    Float,
     Kernel,
     Pointer,
+    Struct,
     Target,
     Value,
     Variable,
@@ -24,17 +26,40 @@ from lanewise.compiler import (
     when,
 )
 from lanewise.kernels.activations.int8 import round_to_int8
-from lanewise.kernels.gated import gated_product
+from lanewise.kernels.epilogue import Epilogue, multiply_with_epilogue
 from lanewise.kernels.multiply import MAX_TOKENS, Product
 from lanewise.kernels.multiply.call import Output
 
-TILE_SIZE = 24
+MIXED_TOGETHER = 128  # columns
 
 
-class Tile(NamedTuple):
+class Tile(Struct):
+    """A table of them follows a word with their count."""
+
     expert: Value
     first: Value  # among the sorted slots
     slots: Value
+
+
+class Expert(Struct):
+    body: Pointer
+    aside: Pointer
+    scale: Float
+
+
+class Experts(Struct):
+    """A stack, and the activations that meet it."""
+
+    table: Pointer  # an `Expert` for each
+    blocks: Value
+    kernels: Pointer  # the `multiply` for each count of slots
+    records: Pointer
+    slot_size: Value  # of the records
+
+    def product(self, tile: Tile) -> Product:
+        expert, kernel = Expert.load(self.table, tile.expert), (self.kernels + WORD * tile.slots).load_pointer()
+        records = self.records + tile.first * self.slot_size
+        return Product(kernel, expert.body, expert.aside, self.blocks, expert.scale, records)
 
 
 def _words(start: Pointer) -> Array:
@@ -51,39 +76,50 @@ def route(
     experts: Value,
     cursors: Pointer,
     tiles: Pointer,
-    most_tiles: Value,
     tokens: Pointer,
     places: Pointer,
 ) -> None:
-    """A counting sort. Writes the tiles, each sorted slot's token, and each slot's place. Spare tiles are empty."""
-    expert_of, cursor, table = _words(ids), _words(cursors), _words(tiles)
+    """A counting sort. Writes the tiles, each sorted slot's token, and each slot's place."""
+    expert_of, cursor = _words(ids), _words(cursors)
     for expert in loop(experts):
         cursor[expert] = 0
     for slot in loop(slots):
         cursor[expert_of[slot]] += 1
-    for tile in loop(most_tiles):
-        table[3 * tile + 2] = 0
     position, made = Variable(constant(I64, 0)), Variable(constant(I64, 0))
     for expert in loop(experts):
-        stop, cursor[expert] = position.value + cursor[expert], position.value
+        stop = position.value + cursor[expert]
+        cursor[expert] = position.value
         with forever() as break_if:
             break_if(position.value >= stop)
             count = minimum(stop - position.value, MAX_TOKENS)
-            for index, field in enumerate(Tile(expert, position.value, count)):
-                table[3 * made.value + index] = field
+            Tile(expert, position.value, count).store(tiles + WORD, made.value)
             position.value += count
             made.value += 1
+    tiles.store(made.value)
     for slot in loop(slots):
         place = cursor[expert_of[slot]]
-        cursor[expert_of[slot]], _words(places)[slot], _words(tokens)[place] = place + 1, place, slot // slots_in_token
+        cursor[expert_of[slot]] = place + 1
+        _words(places)[slot] = place
+        _words(tokens)[place] = slot // slots_in_token
 
 
-def _by_tile(begin: Value, end: Value, tiles: Pointer, each: Value) -> Iterator[tuple[Tile, Value, Value]]:
-    """The tiles that these items touch, with the range of each one's own items."""
-    for index in loop(begin // each, (end - 1) // each + 1):
-        tile = Tile(*(_words(tiles)[3 * index + field] for field in range(3)))
-        with when(tile.slots > 0):
-            yield tile, maximum(begin - index * each, 0), minimum(end - index * each, each)
+def _by_tile(
+    begin: Value, end: Value, tiles: Pointer, most_tiles: Value, each: Value, nodes: Value
+) -> Iterator[tuple[Tile, Value, Value]]:
+    """The tiles that these items touch, with the range of each one's own items. They go by memory node, then by tile.
+
+    The step has items for `most_tiles`, and they are spread evenly over the tiles that there really are.
+    """
+    count = tiles.load(I64)
+    begin, end = begin * count // most_tiles, end * count // most_tiles
+    for node in loop(nodes):
+        first = each * node // nodes
+        share = each * (node + 1) // nodes - first
+        start, stop = maximum(begin - first * count, 0), minimum(end - first * count, share * count)
+        with when(start < stop):
+            for index in loop(start // share, (stop - 1) // share + 1):
+                low, high = maximum(start - index * share, 0), minimum(stop - index * share, share)
+                yield Tile.load(tiles + WORD, index), first + low, first + high
 
 
 @Kernel
@@ -93,71 +129,57 @@ def prepare_tiles(
     begin: Value,
     end: Value,
     tiles: Pointer,
+    most_tiles: Value,
     blocks: Value,
-    kernel: Pointer,
+    preparer: Pointer,
     x: Pointer,
     cols: Value,
     order: Pointer,
     records: Pointer,
     slot_size: Value,
 ) -> None:
-    """An item is a block of activations. `kernel` makes records, and takes what `round_to_int8` takes."""
-    for tile, first, stop in _by_tile(begin, end, tiles, blocks):
+    """An item is a block of activations. `preparer` makes records, and takes what `round_to_int8` takes."""
+    for tile, first, stop in _by_tile(begin, end, tiles, most_tiles, blocks, constant(I64, 1)):
         round_to_int8.call(
-            kernel,
+            preparer,
             first * tile.slots,
             stop * tile.slots,
             x=x,
             cols=cols,
-            order=order + 8 * tile.first,
+            order=order + WORD * tile.first,
             tokens=tile.slots,
             records=records + tile.first * slot_size,
         )
 
 
-def describe_stack(blocks: int, slot_size: int, matrices: int, kernels: Sequence[int]) -> list[int]:
-    """As words. `matrices` points at each expert's body, aside and scale; `kernels` has `multiply` for each count."""
-    assert len(kernels) == MAX_TOKENS + 1
-    return [blocks, slot_size, matrices, *kernels]
-
-
-def _product(stack: Pointer, records: Pointer, tile: Tile) -> Product:
-    blocks, slot_size, kernels = _words(stack)[0], _words(stack)[1], stack + 24
-    expert = (stack + 16).load_pointer() + 24 * tile.expert
-    kernel, body, aside = (word.load_pointer() for word in (kernels + 8 * tile.slots, expert, expert + 8))
-    return Product(kernel, body, aside, blocks, (expert + 16).load(F32), records + tile.first * slot_size)
-
-
 @Kernel
 def multiply_tiles(
     target: Target,
-    gated: bool,
+    epilogue: Epilogue,
     *,
     begin: Value,
     end: Value,
     tiles: Pointer,
+    most_tiles: Value,
+    group: Value,
+    nodes: Value,
     rows: Value,
     out: Pointer,
-    stack: Pointer,
-    records: Pointer,
-    up_stack: Pointer,
-    up_records: Pointer,
-    gated_kernel: Pointer,
+    rest: Pointer,
 ) -> None:
-    """An item is a panel. Writes a row of `out` for each sorted slot. The last three arguments are for `gated`."""
-    for tile, first, stop in _by_tile(begin, end, tiles, (rows + target.lanes - 1) // target.lanes):
-        product = _product(stack, records, tile)
+    """An item is a `group` of panels. Writes a row for each sorted slot. `rest` has `Experts` for each product."""
+    panels = (rows + target.lanes - 1) // target.lanes
+    for tile, first, stop in _by_tile(begin, end, tiles, most_tiles, (panels + group - 1) // group, nodes):
+        products = [Experts.load(rest, side).product(tile) for side in range(epilogue.products)]
         output = Output(out + tile.first * rows * 4, rows * 4, constant(I64, 0), rows)
-        if gated:
-            both = *product, *_product(up_stack, up_records, tile)
-            gated_product.call(gated_kernel, first, stop, both, tokens=tile.slots, **output.arguments)
-        else:
-            product.run(first, stop, tile.slots, output)
+        wanted = first * group, minimum(stop * group, panels)
+        multiply_with_epilogue(target, epilogue, products, wanted, tile.slots, output)
 
 
 @Kernel
 def mix(
     target: Target,
+    has_residual: bool,
     *,
     begin: Value,
     end: Value,
@@ -166,14 +188,24 @@ def mix(
     weights: Pointer,
     slots_in_token: Value,
     rows: Value,
+    residual: Pointer,
+    residual_scale: Float,
     out: Pointer,
 ) -> None:
-    """An item is a token. Adds its experts' results by FMA, in slot order. It reads up to a vector past `results`."""
-    output = Output(out, rows * 4, constant(I64, 0), rows)
-    for token in loop(begin, end):
-        for part in loop((rows + target.lanes - 1) // target.lanes):
-            total = Variable(constant(target.vector(F32), 0))
+    """Adds a token's experts' results by FMA, in slot order. It reads up to a vector past `results` and `residual`.
+
+    An item is MIXED_TOGETHER columns of a token.
+    """
+    output, vector = Output(out, rows * 4, constant(I64, 0), rows), target.vector(F32)
+    pieces, length = (rows + MIXED_TOGETHER - 1) // MIXED_TOGETHER, MIXED_TOGETHER // target.lanes
+    for item in loop(begin, end):
+        token, first = item // pieces, item % pieces * length
+        for part in loop(first, minimum(first + length, (rows + target.lanes - 1) // target.lanes)):
+            total = Variable(constant(vector, 0))
             for slot in loop(token * slots_in_token, (token + 1) * slots_in_token):
-                result = (results + _words(places)[slot] * rows * 4 + part * target.width).load(target.vector(F32))
+                result = (results + _words(places)[slot] * rows * 4 + part * target.width).load(vector)
                 total.value = target.fma(result, target.broadcast(weights + 4 * slot, F32), total.value)
+            if has_residual:
+                before = (residual + token * rows * 4 + part * target.width).load(vector)
+                total.value = before + total.value * residual_scale
             output.store(token, part, total.value)

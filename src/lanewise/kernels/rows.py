@@ -45,6 +45,18 @@ def _load(row: Pointer, first: Index, length: int) -> Value:
     return (row + 4 * first).load(F32[length])
 
 
+def copy_row(size: int, x: Pointer, out: Pointer) -> None:
+    for first, length in pieces(size, WIDTH):
+        (out + 4 * first).store(_load(x, first, length))
+
+
+@Kernel
+def gather(target: Target, size: int, *, begin: Value, end: Value, tokens: Pointer, x: Pointer, out: Pointer) -> None:
+    """The rows of some of a pass's tokens, from those of them all."""
+    for index in loop(begin, end):
+        copy_row(size, x + Token.load(tokens, index).row * 4 * size, out + index * 4 * size)
+
+
 def normalize_row(size: int, x: Pointer, weight: Pointer, epsilon: Value, out: Pointer) -> None:
     """RMS norm. `out` may be `x`."""
     squares = _total(size, F32, lambda first, length: (piece := _load(x, first, length)) * piece)
@@ -63,13 +75,13 @@ def normalize(
 
 @Kernel
 def add_scaled(
-    target: Target, size: int, *, begin: Value, end: Value, x: Pointer, term: Pointer, stride: Value, scale: Float
+    target: Target, size: int, *, begin: Value, end: Value, x: Pointer, term: Pointer, scale: Float, out: Pointer
 ) -> None:
-    """`x += term * scale`. With a `stride` of 0, `term` is a bias."""
+    """`out = x + term * scale`."""
     for row in loop(begin, end):
-        own, added = x + row * 4 * size, term + row * stride
         for first, length in pieces(size, WIDTH):
-            (own + 4 * first).store(_load(own, first, length) + _load(added, first, length) * scale)
+            place = row * size + first
+            (out + 4 * place).store(_load(x, place, length) + _load(term, place, length) * scale)
 
 
 @Kernel
@@ -97,11 +109,11 @@ def embed(
 
 
 @Kernel
-def soft_cap(target: Target, size: int, *, begin: Value, end: Value, x: Pointer, cap: Float) -> None:
+def soft_cap(target: Target, size: int, *, begin: Value, end: Value, x: Pointer, cap: Float, out: Pointer) -> None:
     for row in loop(begin, end):
-        own = x + row * 4 * size
         for first, length in pieces(size, WIDTH):
-            (own + 4 * first).store(tanh(_load(own, first, length) / cap) * cap)
+            place = row * size + first
+            (out + 4 * place).store(tanh(_load(x, place, length) / cap) * cap)
 
 
 def exponentiate_row(target: Target, size: int, x: Pointer, factor: Value | float, out: Pointer) -> tuple[Value, Value]:

@@ -53,7 +53,7 @@ def check_input(x: ArrayLike, name: str = "x") -> NDArray[np.float32]:
 
 @lru_cache(maxsize=256)
 def _narrowing(size: int) -> Plan:
-    return Plan([Step(narrow.address(PORTABLE), 0, size, 12, (Input(0), Input(1)))], inputs=2)
+    return Plan([Step(narrow.bind(PORTABLE, doubles=Input(0), out=Input(1)), size, 12)], inputs=2)
 
 
 def check_rows(rows: slice, total: int) -> range:

@@ -27,8 +27,8 @@ class MappedPanels(Panels):
     def fill(self, raw: NDArray[np.uint8], threads: int) -> None:
         self._raw = raw.view()
         self.place(self.memory)
-        arguments = self.body, self.aside, self.blocks, self.rows
-        Plan([Step(pad_last_panel.address(self.target, self.layout), 0, self.count, 0, arguments)]).run(1)
+        call = pad_last_panel.bind(self.target, self.layout, **self.operand, rows=self.rows)
+        Plan([Step(call, self.count, 0)]).run(1)
 
     def empty_into(self, raw: NDArray[np.uint8], threads: int) -> None:
         raw[...] = self._raw

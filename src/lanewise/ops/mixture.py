@@ -1,78 +1,140 @@
 """Records a mixture of experts."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
+from lanewise.compiler import WORD, Target
 from lanewise.kernels import experts
-from lanewise.kernels.gated import gated_product
+from lanewise.kernels.epilogue import Epilogue
 from lanewise.kernels.multiply import MAX_TOKENS
+from lanewise.kernels.panels.layout import Layout
 from lanewise.ops.panels import Panels
 from lanewise.ops.precisions import Precision, choose_precision
+from lanewise.ops.projection import Residual
 from lanewise.ops.stack import Stack
-from lanewise.runtime import Argument, Input, Recording, Step
-
-_MOST_SLOTS = 8192  # at a time, which bounds the workspace
+from lanewise.runtime import Argument, Count, Input, Recording, Step, address, as_words, derive, divide_up, value_at
 
 
 def record_mixture(
-    recording: Recording, stacks: Sequence[Stack], tokens: int, k: int, x: Input, ids: Input, weights: Input, out: Input
+    recording: Recording,
+    stacks: Sequence[Stack],
+    tokens: Count,
+    k: int,
+    x: Input,
+    ids: Input,
+    weights: Input,
+    out: Input,
+    residual: Residual | None = None,
 ) -> None:
     """`stacks` are the gates, the ups and the downs. `ids` and `weights` have `k` entries for each token."""
-    gate, down, most = stacks[0].matrices[0], stacks[2].matrices[0], max(1, _MOST_SLOTS // max(1, k))
-    for first in range(0, tokens if k and down.rows else 0, most):
-        with recording.temporary():
-            batch = _Batch(recording, stacks[0], min(most, tokens - first), k, ids.plus(8 * k * first))
-            hidden = batch.multiply(stacks[:2], x.plus(4 * gate.cols * first), batch.order)
-            results = batch.multiply(stacks[2:], hidden, recording.constant(np.arange(batch.slots, dtype=np.int64)))
-            rows = down.rows
-            mixing = results, batch.places, weights.plus(4 * k * first), k, rows, out.plus(4 * rows * first)
-            recording.add(Step(experts.mix.address(down.target), 0, batch.tokens, 8 * k * rows, mixing))
+    down = stacks[2].matrices[0]
+    with recording.temporary():
+        slots = _Slots(recording, stacks[0], tokens, k, ids)
+        hidden = slots.multiply(stacks[:2], x, slots.tokens)
+        in_order = recording.constant(np.arange(value_at(slots.count, recording.largest), dtype=np.int64))
+        call = experts.mix.bind(
+            down.target,
+            residual is not None,
+            results=slots.multiply(stacks[2:], hidden, in_order),
+            places=slots.places,
+            weights=weights,
+            slots_in_token=k,
+            rows=down.rows,
+            residual=residual.start if residual else 0,
+            residual_scale=residual.scale if residual else 0,
+            out=out,
+        )
+        items = tokens * divide_up(down.rows, experts.MIXED_TOGETHER)
+        recording.add(Step(call, items, 8 * k * experts.MIXED_TOGETHER))
 
 
-class _Batch:
+class _Slots:
     """Some tokens' slots, sorted into tiles."""
 
-    def __init__(self, recording: Recording, stack: Stack, tokens: int, k: int, ids: Input) -> None:
-        self.recording, self.target, self.tokens, self.slots = recording, stack.matrices[0].target, tokens, tokens * k
-        count, room = len(stack.matrices), recording.room
-        self.tile_count = min(self.slots, count + self.slots // MAX_TOKENS)
-        self.tiles = room(self.tile_count * experts.TILE_SIZE)
-        self.order, self.places = room(8 * self.slots), room(8 * self.slots)
-        routing = ids, self.slots, k, count, room(8 * count), self.tiles, self.tile_count, self.order, self.places
-        recording.add(Step(experts.route.address(self.target), 0, 1, 0, routing))
+    def __init__(self, recording: Recording, stack: Stack, tokens: Count, k: int, ids: Input) -> None:
+        self._recording, self._target, self._most_in_tile = recording, stack.matrices[0].target, tokens
+        self.count = tokens * k
+        self._most_tiles = derive(min, self.count, self.count // MAX_TOKENS + len(stack.matrices))
+        self._in_tile = self.count // derive(max, self._most_tiles, 1)  # about
+        self._tiles = recording.room(self._most_tiles * experts.Tile.size + WORD)
+        self.tokens, self.places = recording.room(self.count * WORD), recording.room(self.count * WORD)
+        call = experts.route.bind(
+            self._target,
+            ids=ids,
+            slots=self.count,
+            slots_in_token=k,
+            experts=len(stack.matrices),
+            cursors=recording.room(WORD * len(stack.matrices)),
+            tiles=self._tiles,
+            tokens=self.tokens,
+            places=self.places,
+        )
+        recording.add(Step(call, derive(min, tokens, 1), self.count * 64 + 32 * len(stack.matrices)))
 
     def multiply(self, stacks: Sequence[Stack], x: Input, order: Argument) -> Input:
         """By one stack, or by gates and ups. `order` has each sorted slot's row of `x`."""
-        w, gated = stacks[0].matrices[0], len(stacks) == 2
-        out = self.recording.room(4 * self.slots * w.rows)
-        records = dict[Precision, Input]()
-        operands = list[Argument]()
-        for stack in stacks:
-            if (precision := choose_precision(stack.matrices[0])) not in records:
-                records[precision] = self._prepare(w, precision, x, order)
-            operands += [self._describe(stack, precision), records[precision]]
-        operands += [gated_product.address(self.target, "silu")] if gated else [0, 0, 0]
-        kernel, items = experts.multiply_tiles.address(self.target, gated), self.tile_count * w.count
-        work = sum(stack.matrices[0].panel_size for stack in stacks) * (self.slots // self.tile_count + 1)
-        together = max(precision.panels_together for precision in records)
-        self.recording.add(Step(kernel, 0, items, work, (self.tiles, w.rows, out, *operands), together))
+        recording, w = self._recording, stacks[0].matrices[0]
+        out = recording.room(self.count * 4 * w.rows)
+        with recording.temporary():
+            precisions = [choose_precision(stack.matrices[0]) for stack in stacks]
+            records = {each: self._prepare(w, each, x, order) for each in dict.fromkeys(precisions)}
+            described = [
+                self._describe(stack, each, records[each]) for stack, each in zip(stacks, precisions, strict=True)
+            ]
+            group = max(each.panels_together for each in precisions)
+            call = experts.multiply_tiles.bind(
+                self._target,
+                Epilogue(activation="silu" if len(stacks) == 2 else None),
+                tiles=self._tiles,
+                most_tiles=self._most_tiles,
+                group=group,
+                nodes=recording.nodes,
+                rows=w.rows,
+                out=out,
+                rest=[word for words in described for word in words],
+            )
+            size = group * sum(stack.matrices[0].panel_size for stack in stacks)
+            recording.add(Step(call, self._most_tiles * divide_up(w.count, group), (self._in_tile + 1) * size))
         return out
 
     def _prepare(self, w: Panels, precision: Precision, x: Input, order: Argument) -> Input:
-        records, blocks = self.recording.room(precision.size(w.cols, self.slots)), precision.blocks(w.cols)
-        arguments = self.tiles, blocks, *precision.preparer(w), x, w.cols, order, records, precision.size(w.cols, 1)
-        kernel, work = experts.prepare_tiles.address(self.target), precision.work * self.slots // self.tile_count
-        self.recording.add(Step(kernel, 0, self.tile_count * blocks, work, arguments))
+        blocks, slot_size = precision.blocks(w.cols), precision.token_size(w.cols)
+        records = self._recording.room(self.count * slot_size)
+        call = experts.prepare_tiles.bind(
+            self._target,
+            tiles=self._tiles,
+            most_tiles=self._most_tiles,
+            blocks=blocks,
+            preparer=precision.preparer(w),
+            x=x,
+            cols=w.cols,
+            order=order,
+            records=records,
+            slot_size=slot_size,
+        )
+        self._recording.add(Step(call, self._most_tiles * blocks, self._in_tile * precision.work))
         return records
 
-    def _describe(self, stack: Stack, precision: Precision) -> int:
-        """An expert has more slots than there are tokens only if a token repeats it, which is not worth a kernel."""
+    def _describe(self, stack: Stack, precision: Precision, records: Input) -> list[Argument]:
         w = stack.matrices[0]
-        kernels = [precision.multiplier(w, MAX_TOKENS)] * (MAX_TOKENS + 1)
-        for count in range(1, self.tokens + 1):
-            if not precision.unrolled(w, count):
-                break
-            kernels[count] = precision.multiplier(w, count)
-        matrices = self.recording.constant(stack.table)
-        return self.recording.table(experts.describe_stack(w.blocks, precision.size(w.cols, 1), matrices, kernels))
+        return experts.Experts.words(
+            table=self._recording.constant(stack.table),
+            blocks=w.blocks,
+            kernels=derive(_multipliers, precision, w.target, w.layout, derive(min, self._most_in_tile, MAX_TOKENS)),
+            records=records,
+            slot_size=precision.token_size(w.cols),
+        )
+
+
+def _multipliers(precision: Precision, target: Target, layout: Layout, tokens: int) -> int:
+    """An expert has more slots than there are tokens only if a token repeats it, which is not worth a kernel."""
+    return address(_multiplier_table(precision, target, layout, min(tokens, precision.most_unrolled(target, layout))))
+
+
+@cache
+def _multiplier_table(precision: Precision, target: Target, layout: Layout, unrolled: int) -> NDArray[np.int64]:
+    counts = (count if count <= unrolled else MAX_TOKENS for count in range(MAX_TOKENS + 1))
+    return as_words(precision.multiplier(target, layout, count) for count in counts)

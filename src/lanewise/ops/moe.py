@@ -11,6 +11,8 @@ from lanewise.ops.mixture import record_mixture
 from lanewise.ops.stack import Stack
 from lanewise.runtime import Input, Plan, Recording, address, as_array, thread_count
 
+_MOST_SLOTS = 8192  # at a time, which bounds the workspace
+
 
 def moe(
     x: ArrayLike,
@@ -54,9 +56,18 @@ def find_mixture(x: Shape, ids: Shape, weights: Shape, gate: Stack, up: Stack, d
             )
         check_columns(x, first.cols)
         check_fit(gate, up, down)
-        record_mixture(recording := Recording(), (gate, up, down), prod(x[:-1]), ids[-1], *map(Input, range(4)))
-        plan = first.remember(key, recording.plan(inputs=4))
+        plan = first.remember(key, _record((gate, up, down), prod(x[:-1]), ids[-1]))
     return plan
+
+
+def _record(stacks: tuple[Stack, Stack, Stack], tokens: int, k: int) -> Plan:
+    recording, most = Recording(), max(1, _MOST_SLOTS // max(1, k))
+    cols, rows = stacks[0].shape[2], stacks[2].shape[1]
+    strides = 4 * cols, 8 * k, 4 * k, 4 * rows  # of the inputs
+    for first in range(0, tokens if k and rows else 0, most):
+        x, ids, weights, out = (Input(number, first * stride) for number, stride in enumerate(strides))
+        record_mixture(recording, stacks, min(most, tokens - first), k, x, ids, weights, out)
+    return recording.plan(inputs=4)
 
 
 def check_fit(gate: Stack, up: Stack, down: Stack) -> None:

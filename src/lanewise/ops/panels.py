@@ -49,17 +49,21 @@ class Panels:
         self.plans[key] = recorded
         return recorded
 
-    def covering(self, rows: range) -> tuple[int, int]:
-        """The panels that have these rows: the first, and the one after the last."""
-        return rows.start // self.lanes, -(-rows.stop // self.lanes)
+    @property
+    def operand(self) -> dict[str, int]:
+        """As kernels' arguments."""
+        return {"body": self.body, "aside": self.aside, "blocks": self.blocks}
+
+    def covering(self, rows: range) -> range:
+        """The panels that have these rows."""
+        return range(rows.start // self.lanes, -(-rows.stop // self.lanes))
 
     def peak(self, threads: int) -> float:
         """The largest magnitude of a weight; infinity if one is not finite."""
         if self._peak is None:
             peaks = np.empty(self.count * self.lanes, np.float32)
-            kernel = peak_weights.address(self.target, self.layout)
-            arguments = self.body, self.aside, self.blocks, address(peaks)
-            Plan([Step(kernel, 0, self.count, _REGROUP_WORK * self.panel_size, arguments)]).run(threads)
+            call = peak_weights.bind(self.target, self.layout, **self.operand, out=address(peaks))
+            Plan([Step(call, self.count, _REGROUP_WORK * self.panel_size)]).run(threads)
             self._peak = float(np.nan_to_num(peaks, nan=np.inf, posinf=np.inf).max(initial=0))
         return self._peak
 
@@ -82,10 +86,11 @@ class Panels:
 
     def dequantize_step(self, first_row: int, out: NDArray[np.float32]) -> Step:
         """Fills the contiguous `out` with rows from `first_row` on."""
-        kernel = dequantize.address(self.target, self.layout)
         panels = self.covering(range(first_row, first_row + len(out)))
-        arguments = self.body, self.aside, self.blocks, address(out), first_row, len(out)
-        return Step(kernel, *panels, _REGROUP_WORK * self.panel_size, arguments)
+        call = dequantize.bind(
+            self.target, self.layout, **self.operand, out=address(out), first_row=first_row, rows=len(out)
+        )
+        return Step(call, panels.stop, _REGROUP_WORK * self.panel_size, begin=panels.start)
 
     def _compact(self) -> Panels:
         """These panels if they are compact, or else room for them."""
@@ -98,14 +103,13 @@ class Panels:
         return self.memory[self.aside - self.body :][: self.count * self.blocks * self.layout.aside_size(self.target)]
 
     def _regroup(self, raw: NDArray[np.uint8], backwards: bool) -> Step:
-        arguments = self.body, self.aside, self.blocks, address(raw), raw.strides[0], self.rows
-        return Step(
-            pack.address(self.target, self.layout, backwards), 0, self.count, _REGROUP_WORK * self.panel_size, arguments
-        )
+        rows = {"raw": address(raw), "raw_stride": raw.strides[0], "rows": self.rows}
+        call = pack.bind(self.target, self.layout, backwards, **self.operand, **rows)
+        return Step(call, self.count, _REGROUP_WORK * self.panel_size)
 
     def _convert(self, kernel: Kernel, compact: Panels) -> list[Step]:
         if compact is self:
             return []
-        compiled, count = kernel.address(self.target, self.layout.format), self.count * self.blocks
-        work = _REGROUP_WORK * self.layout.block_size(self.target)
-        return [Step(compiled, 0, count, work, (count, compact.body, self.body))]
+        count = self.count * self.blocks
+        call = kernel.bind(self.target, self.layout.format, count=count, compact=compact.body, expanded=self.body)
+        return [Step(call, count, _REGROUP_WORK * self.layout.block_size(self.target))]

@@ -20,7 +20,6 @@ from lanewise.ops.panels import Panels
 from lanewise.runtime import Input, Plan, Step, address
 
 PRECISIONS = ("int8", "fixed", "float")
-_IN_ORDER = np.arange(MAX_TOKENS, dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -52,37 +51,31 @@ class Precision(ABC):
     def blocks(self, cols: int) -> int:
         return -(-cols // self.block)
 
-    def size(self, cols: int, tokens: int) -> int:
-        return self.blocks(cols) * tokens * self.records_in_token * self.record_size
+    def token_size(self, cols: int) -> int:
+        """Of its records."""
+        return self.blocks(cols) * self.records_in_token * self.record_size
 
     def most_unrolled(self, target: Target, layout: Layout) -> int:
         """Up to here, each count of records has a kernel of its own."""
         return sums.unrolled_tokens(target, layout)
 
-    def unrolled(self, w: Panels, tokens: int) -> int | None:
+    def multiplier(self, target: Target, layout: Layout, tokens: int) -> int:
+        """The compiled `multiply` for this many tokens. For none, nothing is compiled."""
         count = tokens * self.records_in_token
-        return count if count <= self.most_unrolled(w.target, w.layout) else None
-
-    def multiplier(self, w: Panels, tokens: int) -> int:
-        return multiply.address(w.target, w.layout, self.name, self.unrolled(w, tokens))
+        unrolled = count if count <= self.most_unrolled(target, layout) else None
+        return multiply.address(target, layout, self.name, unrolled) if tokens else 0
 
     @abstractmethod
-    def preparer(self, w: Panels) -> tuple[int, ...]:
-        """The kernel that makes the records, and any arguments that it takes after those of `round_to_int8`."""
-
-    def prepare(self, w: Panels, x: Input, tokens: int, records: Input) -> Step:
-        kernel, *extra = self.preparer(w)
-        return Step(
-            kernel, 0, self.blocks(w.cols) * tokens, self.work, (x, w.cols, address(_IN_ORDER), tokens, records, *extra)
-        )
+    def preparer(self, w: Panels) -> int:
+        """The compiled kernel that makes the records."""
 
 
 @dataclass(frozen=True)
 class Int8(Precision):
     name = "int8"
 
-    def preparer(self, w: Panels) -> tuple[int, ...]:
-        return (round_to_int8.address(w.target, self.block),)
+    def preparer(self, w: Panels) -> int:
+        return round_to_int8.address(w.target, self.block)
 
 
 @dataclass(frozen=True)
@@ -94,8 +87,8 @@ class Fixed(Precision):
     def records_in_token(self) -> int:
         return self.planes
 
-    def preparer(self, w: Panels) -> tuple[int, ...]:
-        return fixed.cut_into_planes.address(w.target), self.planes
+    def preparer(self, w: Panels) -> int:
+        return fixed.cut_into_planes.address(w.target)
 
 
 @dataclass(frozen=True)
@@ -110,8 +103,8 @@ class Float(Precision):
     def most_unrolled(self, target: Target, layout: Layout) -> int:
         return floats.unrolled_tokens(target, layout)
 
-    def preparer(self, w: Panels) -> tuple[int, ...]:
-        return (arrange_floats.address(w.target, self.block),)
+    def preparer(self, w: Panels) -> int:
+        return arrange_floats.address(w.target, self.block)
 
 
 def precisions_of(format: Format) -> list[str]:
@@ -146,7 +139,7 @@ def fixed_planes(x: NDArray[np.float32], matrices: list[Panels], threads: int) -
     tokens = x.size // w.cols
     found = np.empty((tokens, 2))
     if (plan := w.plans.get(("survey", tokens))) is None:
-        step = Step(fixed.survey.address(w.target), 0, tokens, 8 * w.cols, (Input(0), w.cols, Input(1)))
+        step = Step(fixed.survey.bind(w.target, x=Input(0), cols=w.cols, out=Input(1)), tokens, 8 * w.cols)
         plan = w.remember(("survey", tokens), Plan([step], inputs=2))
     plan.run(threads, address(x), address(found))
     peak, total = map(max, zip(*found.tolist(), (0.0, 0.0), strict=True))

@@ -1,84 +1,125 @@
-"""Records products of activations and matrices: for each tile of tokens, prepare the activations, then multiply."""
+"""Records products of activations and matrices: one step prepares the activations, and one multiplies."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
-from lanewise.kernels.gated import gated_product
-from lanewise.kernels.side_by_side import side_by_side
+from lanewise.kernels import projection as kernels
+from lanewise.kernels.epilogue import Epilogue
+from lanewise.kernels.multiply import Product
 from lanewise.ops.panels import Panels
 from lanewise.ops.precisions import Precision
-from lanewise.runtime import Argument, Input, Recording, Step
+from lanewise.runtime import Argument, Count, Input, Recording, Step, derive, divide_up
+
+_SHORT_TILE = 16  # tokens, where there are too few rows to go round the threads
 
 
 class Factor(NamedTuple):
     w: Panels
     precision: Precision
     scale: float = 1.0  # of its results
+    bias: int = 0  # an address, with a vector to spare at its end
 
 
-class _Tile(NamedTuple):
-    first: int
-    tokens: int
-    products: list[tuple[Argument, ...]]  # a `Product` for each factor
-    work: int  # of one panel from each factor
-    together: int
+class Section(NamedTuple):
+    """Some of the output's columns."""
+
+    factors: Sequence[Factor]  # one matrix, or a gate and an up
+    rows: range
 
 
-def _count_tiles(factors: Sequence[Factor], tokens: int) -> int:
-    return -(-tokens // min(factor.precision.tile for factor in factors))
+class Residual(NamedTuple):
+    """The output is `start + scale * result`."""
 
-
-def _tiles(recording: Recording, factors: Sequence[Factor], x: Input, tokens: int) -> Iterator[_Tile]:
-    """Records the preparation of each tile's activations, and leaves the multiplying to the caller."""
-    w, count = factors[0].w, _count_tiles(factors, tokens)
-    with recording.temporary():
-        precisions = dict.fromkeys(factor.precision for factor in factors)
-        records = {each: recording.room(each.size(w.cols, min(tokens, each.tile))) for each in precisions}
-        for first, stop in pairwise(tokens * i // max(count, 1) for i in range(count + 1)):
-            length = stop - first
-            for precision, place in records.items():
-                recording.add(precision.prepare(w, x.plus(first * 4 * w.cols), length, place))
-            yield _Tile(
-                first,
-                length,
-                [(p.multiplier(m, length), m.body, m.aside, m.blocks, scale, records[p]) for m, p, scale in factors],
-                sum(m.panel_size * (length * p.records_in_token + 1) for m, p, _ in factors),
-                max(precision.panels_together for precision in precisions),
-            )
+    start: Input
+    scale: float
 
 
 def record_projection(
     recording: Recording,
-    factors: Sequence[Factor],
+    sections: Sequence[Section],
     x: Input,
-    tokens: int,
+    tokens: Count,
     out: Input,
-    rows: range,
-    activation: str = "silu",
+    activation: str | None = None,
+    residual: Residual | None = None,
 ) -> None:
-    """These rows of one matrix's product, or of a gate's and an up's."""
-    w = factors[0].w
-    for tile in _tiles(recording, factors, x, tokens):
-        output = tile.tokens, out.plus(tile.first * 4 * len(rows)), 4 * len(rows), rows.start, len(rows)
-        arguments: tuple[Argument, ...]
-        if len(factors) == 1:
-            kernel, arguments = tile.products[0][0], (*tile.products[0][1:], *output)
-            assert isinstance(kernel, int)
-        else:
-            kernel, arguments = gated_product.address(w.target, activation), (*output, *chain(*tile.products))
-        recording.add(Step(kernel, *w.covering(rows), tile.work, arguments, tile.together))
+    """Each token's results from all the sections, end to end."""
+    factors = [factor for section in sections for factor in section.factors]
+    w, precisions = factors[0].w, dict.fromkeys(factor.precision for factor in factors)
+    panels = [len(w.covering(section.rows)) for section in sections]
+    group = min(max(each.panels_together for each in precisions), divide_up(sum(panels), recording.threads))
+    groups = sum(divide_up(count, group) for count in panels)
+    longest = min(each.tile for each in precisions)
+    tiles = derive(divide_up, tokens, min(longest, _SHORT_TILE) if groups < recording.threads else longest)
+    length = derive(_tile_length, tokens, tiles)
+
+    with recording.temporary():
+        records = {each: _record_preparation(recording, w, each, x, tokens, tiles) for each in precisions}
+        words, column = list[Argument](), 0
+        for own, rows in sections:
+            words += kernels.Section.words(first_row=rows.start, rows=len(rows), column=column)
+            for factor in own:
+                words += _describe(factor, records[factor.precision], tokens, tiles)
+            column += len(rows)
+        call = kernels.project.bind(
+            w.target,
+            Epilogue(bool(factors[0].bias), activation, residual is not None),
+            tokens=tokens,
+            tiles=tiles,
+            group=group,
+            nodes=recording.nodes,
+            out=out,
+            out_stride=4 * column,
+            residual=residual.start if residual else 0,
+            residual_scale=residual.scale if residual else 0,
+            sections=len(sections),
+            rest=words,
+        )
+        size = sum(count * each.w.panel_size for count, (own, _) in zip(panels, sections, strict=True) for each in own)
+        records_in_tile = length * max(each.records_in_token for each in precisions)
+        recording.add(Step(call, tiles * groups, (records_in_tile + 1) * (size // groups)))
 
 
-def record_side_by_side(recording: Recording, factors: Sequence[Factor], x: Input, tokens: int, out: Input) -> None:
-    """Each token's results from up to three matrices, end to end. It is one step, so threads share it better."""
-    kernel, stride = side_by_side.address(factors[0].w.target), 4 * sum(factor.w.rows for factor in factors)
-    for tile in _tiles(recording, factors, x, tokens):
-        described = ((*product, factor.w.rows) for product, factor in zip(tile.products, factors, strict=True))
-        arguments = tile.tokens, out.plus(tile.first * stride), stride, len(factors), *chain(*described)
-        panels = sum(factor.w.count for factor in factors)
-        recording.add(Step(kernel, 0, panels, tile.work // len(factors), arguments, tile.together))
+def _tile_length(tokens: int, tiles: int) -> int:
+    return tokens // max(tiles, 1)
+
+
+def _record_preparation(
+    recording: Recording, w: Panels, precision: Precision, x: Input, tokens: Count, tiles: Count
+) -> Input:
+    blocks, token_size = precision.blocks(w.cols), precision.token_size(w.cols)
+    records = recording.room(tokens * token_size)
+    call = kernels.prepare.bind(
+        w.target,
+        preparer=precision.preparer(w),
+        planes=precision.records_in_token,
+        x=x,
+        cols=w.cols,
+        blocks=blocks,
+        tokens=tokens,
+        tiles=tiles,
+        records=records,
+        token_size=token_size,
+    )
+    recording.add(Step(call, tokens * blocks, precision.work))
+    return records
+
+
+def _describe(factor: Factor, records: Input, tokens: Count, tiles: Count) -> list[Argument]:
+    w, precision = factor.w, factor.precision
+    # Several tiles may differ in length, so they take the kernel for any count.
+    count = derive(_if_one_tile, tokens, tiles, precision.tile)
+    kernel = derive(Precision.multiplier, precision, w.target, w.layout, count)
+    return [
+        *kernels.Factor.words(bias=factor.bias, token_size=precision.token_size(w.cols)),
+        *Product.words(kernel=kernel, body=w.body, aside=w.aside, blocks=w.blocks, scale=factor.scale, records=records),
+    ]
+
+
+def _if_one_tile(tokens: int, tiles: int, otherwise: int) -> int:
+    return tokens if tiles <= 1 else otherwise
 
 
 class Projection:
@@ -86,7 +127,12 @@ class Projection:
 
     def __init__(self, factors: Sequence[Factor], x_shape: tuple[int, ...], rows: range) -> None:
         recording, tokens = Recording(), prod(x_shape[:-1]) if rows else 0
-        record_projection(recording, factors, Input(0), tokens, Input(1), rows)
+        sections, activation = [Section(factors, rows)], "silu" if len(factors) == 2 else None
+        # A tile at a time, so that its records stay in cache.
+        tiles = divide_up(tokens, min(factor.precision.tile for factor in factors))
+        for first, stop in pairwise(tokens * i // max(tiles, 1) for i in range(tiles + 1)):
+            x, out = Input(0, first * 4 * factors[0].w.cols), Input(1, first * 4 * len(rows))
+            record_projection(recording, sections, x, stop - first, out, activation)
         self.plan, self.shape = recording.plan(inputs=2), (*x_shape[:-1], len(rows))
         # A tile's input is all read before its output is written, so only several tiles can be hurt by an overlap.
-        self.allows_overlap = _count_tiles(factors, tokens) <= 1
+        self.allows_overlap = tiles <= 1

@@ -56,8 +56,10 @@ def _quantized_bytes(array: ArrayLike, found: Format, chosen: Target, threads: i
 
     raw = np.empty((*floats.shape[:-1], floats.shape[-1] // found.block * found.block_bytes), np.uint8)
     blocks, failed = floats.size // found.block, np.zeros(1, np.int64)
-    arguments, work = (address(floats), blocks, address(raw), address(failed)), _WORK * found.block * chosen.lanes
-    Plan([Step(kernel.quantize.address(chosen, found), 0, -(-blocks // chosen.lanes), work, arguments)]).run(threads)
+    call = kernel.quantize.bind(
+        chosen, found, floats=address(floats), blocks=blocks, raw=address(raw), failed=address(failed)
+    )
+    Plan([Step(call, -(-blocks // chosen.lanes), _WORK * found.block * chosen.lanes)]).run(threads)
     if failed[0]:
         worst = np.unravel_index(np.argmax(np.abs(floats)), floats.shape)  # argmax counts a NaN as the largest
         raise ValueError(

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from lanewise.kernels.experts import Expert
 from lanewise.ops.panels import Panels
 from lanewise.runtime import as_words
 
@@ -29,6 +30,6 @@ class Stack:
 
     @cached_property
     def table(self) -> NDArray[np.int64]:
-        """Each matrix's body, aside and scale, for kernels."""
+        """An `Expert` for each matrix, for kernels."""
         pairs = zip(self.matrices, self.scales, strict=True)
-        return as_words(word for w, scale in pairs for word in (w.body, w.aside, scale))
+        return as_words(word for w, scale in pairs for word in Expert.words(body=w.body, aside=w.aside, scale=scale))

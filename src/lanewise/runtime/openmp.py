@@ -8,9 +8,8 @@ import ctypes
 from ctypes import c_char_p, c_uint, c_void_p
 from struct import pack
 
-from lanewise.compiler.targets import PORTABLE
-from lanewise.runtime import scheduler
-from lanewise.runtime.pool import Pool
+from lanewise.runtime import dispatch
+from lanewise.runtime.pool import Pool, pool_target
 
 
 class OpenMpTeam:
@@ -18,7 +17,8 @@ class OpenMpTeam:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._parallel = ctypes.CFUNCTYPE(None, c_void_p, c_char_p, c_uint, c_uint)(("GOMP_parallel", library))
-        self._kernel, self._run_plan = scheduler.take_part.address(PORTABLE), scheduler.run_plan.address(PORTABLE)
+        self._kernel = dispatch.serve_as_guest.address(pool_target())
+        self._run_plan = dispatch.run_plan.address(pool_target())
         self.pool = Pool()
         self.pool.seat_guests()
 

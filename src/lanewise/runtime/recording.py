@@ -1,6 +1,6 @@
 """A plan in the making: its steps, and the memory that they need."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,31 +8,47 @@ from numpy.typing import NDArray
 
 from lanewise.compiler import CACHE_LINE
 from lanewise.runtime.arrays import address
-from lanewise.runtime.plan import WORKSPACE, Input, Plan, Step, as_words
+from lanewise.runtime.plan import Plan
+from lanewise.runtime.steps import WORKSPACE, Count, Input, Step, as_words, value_at
 
 
 class Recording:
-    def __init__(self) -> None:
+    """`largest` is the largest shape that the plan will be run with.
+
+    Work is cut up to suit this many `threads`, on this many memory `nodes`. Any others give the same results.
+    """
+
+    def __init__(self, largest: Sequence[int] = (), threads: int = 1, nodes: int = 1) -> None:
+        self.largest, self.threads, self.nodes = largest, threads, nodes
         self._steps: list[Step] = []
         self._tables: list[NDArray[Any]] = []
-        self._used = self._peak = 0
+        self._taken: dict[int, int] = {}  # where each room starts and ends
+        self._peak = 0
 
     def add(self, step: Step) -> None:
         self._steps.append(step)
 
-    def room(self, size: int) -> Input:
+    def room(self, size: Count) -> Input:
         """Uninitialised workspace, with a cache line to spare so that a vector load may run past the end."""
-        place = Input(WORKSPACE, self._used)
-        self._used += (size // CACHE_LINE + 2) * CACHE_LINE
-        self._peak = max(self._peak, self._used)
-        return place
+        length, start = (value_at(size, self.largest) // CACHE_LINE + 2) * CACHE_LINE, 0
+        for first, stop in sorted(self._taken.items()):
+            if start + length <= first:
+                break
+            start = stop
+        self._taken[start] = start + length
+        self._peak = max(self._peak, start + length)
+        return Input(WORKSPACE, start)
+
+    def free(self, room: Input) -> None:
+        """Later steps may use it."""
+        del self._taken[room.offset]
 
     @contextmanager
     def temporary(self) -> Iterator[None]:
         """Room that is taken inside is free again afterwards."""
-        used = self._used
+        taken = dict(self._taken)
         yield
-        self._used = used
+        self._taken = taken
 
     def table(self, words: Iterable[int | float]) -> int:
         """Constant words, as a step's arguments would be."""

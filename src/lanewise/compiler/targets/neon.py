@@ -8,7 +8,7 @@ from functools import reduce
 from operator import or_
 
 from lanewise.compiler.memory import Pointer
-from lanewise.compiler.targets.portable import Run
+from lanewise.compiler.targets.portable import Run, Target
 from lanewise.compiler.targets.wide_sums import WideSums
 from lanewise.compiler.types import F16, F32, I8, I32, U8
 from lanewise.compiler.values import Index, Value, concatenate, constant, intrinsic
@@ -70,3 +70,11 @@ class Neon(WideSums):
 
     def widen_halves(self, halves: Value) -> Value:
         return halves.view(F16).to(F32)
+
+
+class Atomics(Target):
+    """For the pool. LSE does an atomic update in one instruction, where a loop would fail more the more cores try."""
+
+    name = "lse"
+    architecture = "aarch64"
+    features = ("neon", "lse")

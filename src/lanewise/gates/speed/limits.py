@@ -35,11 +35,8 @@ def read_bandwidth(target: Target, size: int, rounds: int, threads: int = 1) -> 
     data.fill(1)  # untouched pages would all be the one page of zeros
 
     def reader(streams: int) -> Callable[[], None]:
-        kernel = read_memory.address(target, streams)
-        return partial(
-            Plan([Step(kernel, 0, size // streams // _RUN, _RUN * streams, (address(data), size, address(out)))]).run,
-            threads,
-        )
+        call = read_memory.bind(target, streams, data=address(data), size=size, out=address(out))
+        return partial(Plan([Step(call, size // streams // _RUN, _RUN * streams)]).run, threads)
 
     return size / min(best_time(reader(streams)) for _ in range(rounds) for streams in (1, 2, 4, 8))
 
@@ -64,7 +61,7 @@ def multiply_add_rate(target: Target, floats: bool, rounds: int) -> float:
     """Multiply-adds a second on one thread, of float32 or of int8."""
     data, items = aligned_bytes(_CHAINS * target.width), 100_000
     data.fill(0)
-    plan = Plan([Step(multiply_and_add.address(target, floats), 0, items, 1, [address(data)])])
+    plan = Plan([Step(multiply_and_add.bind(target, floats, data=address(data)), items, 1)])
     seconds = min(best_time(partial(plan.run, 1)) for _ in range(rounds))
     return items * _CHAINS * (target.lanes if floats else target.width) / seconds
 

@@ -71,8 +71,9 @@ class OurRoute:
     def kernel(self) -> str:
         """Read from the plans that `linear` recorded for the matrix."""
         recorded = check_matrix(self.matrices[0], "w").plans.values()
-        addresses = {address for each in recorded if isinstance(each, Projection) for address in each.plan.kernels}
-        return " and ".join(sorted(filter(None, map(multiply.identify, addresses))))
+        steps = [step for each in recorded if isinstance(each, Projection) for step in each.plan.steps]
+        words = {word for step in steps for word in step.call.arguments}
+        return " and ".join(sorted(filter(None, map(multiply.identify, words))))
 
     def time(self) -> float:
         return best_time(self.first_result)

@@ -12,7 +12,7 @@ from lanewise.gates.verify.report import Report
 from lanewise.kernels.multiply import multiply
 from lanewise.kernels.narrow import narrow
 from lanewise.kernels.panels.layout import find_layout
-from lanewise.runtime.scheduler import run_plan, serve, take_part
+from lanewise.runtime.dispatch import run_plan, serve, serve_as_guest
 
 
 def faults(object_file: bytes, features: Sequence[str]) -> list[str]:
@@ -41,7 +41,7 @@ def check(format: Format, targets: Sequence[Target]) -> Report:
 
 def check_shared(targets: Sequence[Target], portable: Target = PORTABLE) -> Report:
     report = Report("disassembly", "the runtime and the engine")
-    for kernel in (run_plan, serve, take_part, narrow):
+    for kernel in (run_plan, serve, serve_as_guest, narrow):
         _inspect(report, kernel, portable, ())
     for target in targets:
         for kernel, options in () if target.gathers else engine_kernels():

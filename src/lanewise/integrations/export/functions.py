@@ -28,8 +28,8 @@ from lanewise.formats import BlockFormat
 from lanewise.kernels.activations.floats import arrange_floats
 from lanewise.kernels.activations.ggml import Q8_K, from_ggml, rounded_for
 from lanewise.kernels.activations.int8 import round_to_int8
+from lanewise.kernels.epilogue import gated_product
 from lanewise.kernels.expand import expand
-from lanewise.kernels.gated import gated_product
 from lanewise.kernels.multiply import MAX_TOKENS, Product, multiply
 from lanewise.kernels.multiply.call import Output
 from lanewise.kernels.pack import pack, pad_last_panel
@@ -180,7 +180,11 @@ class Functions:
                     products[0].run(*panels, length, output)
                 else:
                     gated_product.call(
-                        self._gated, *panels, [*products[0], *products[1]], tokens=length, **output.arguments
+                        self._gated,
+                        *panels,
+                        [*products[0].fields, *products[1].fields],
+                        tokens=length,
+                        **output.arguments,
                     )
         return _status(valid)
 

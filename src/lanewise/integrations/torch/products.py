@@ -8,7 +8,7 @@ from torch import Tensor
 from lanewise.compiler.targets import choose_target
 from lanewise.integrations.torch import team
 from lanewise.integrations.torch.weights import Weights
-from lanewise.kernels import rows as row_kernels
+from lanewise.kernels.rows import normalize as normalize_rows
 from lanewise.ops.linear import find_projection
 from lanewise.ops.moe import check_experts, find_mixture
 from lanewise.ops.projection import Projection
@@ -51,9 +51,8 @@ def swiglu(x: Tensor, gate: Weights, up: Weights) -> Tensor:
 def _normalizing(shape: torch.Size, weight_shape: torch.Size, epsilon: float) -> Plan:
     if len(weight_shape) != 1 or shape[-1:] != weight_shape:
         raise ValueError(f"x has shape {tuple(shape)}, but the norm's weight has {tuple(weight_shape)}")
-    kernel = row_kernels.normalize.address(choose_target(None), shape[-1])
-    arguments = (Input(0), Input(1), float(epsilon), Input(2))
-    return Plan([Step(kernel, 0, shape[:-1].numel(), 16 * shape[-1], arguments)], inputs=3)
+    call = normalize_rows.bind(choose_target(), shape[-1], x=Input(0), weight=Input(1), epsilon=epsilon, out=Input(2))
+    return Plan([Step(call, shape[:-1].numel(), 16 * shape[-1])], inputs=3)
 
 
 def normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -1,21 +1,22 @@
-"""The shape of a layer's heads, and the layout of its float16 cache.
+"""The shape of a layer's heads, and the layout of its float16 KV cache.
 
-The cache is a list of tiles of 64 positions, each with a part for every key head. A part has the keys as
-`[dimension, position]`, then the values as `[position, dimension]`. So scores and outputs both have one result in each
-lane, and nothing is summed across lanes.
+A *page* holds 64 positions, for every layer in a group, with a *part* for each of a layer's KV heads. A part has the
+keys as `[dimension, position]`, then the values as `[position, dimension]`. So scores and outputs both have one result
+in each lane, and nothing is summed across lanes.
 """
 
 from typing import NamedTuple
 
-from lanewise.compiler import Index, Pointer
+from lanewise.compiler import WORD, Index, Pointer, Struct, Value
+from lanewise.kernels.tokens import Token
 
-TILE = 64
+PAGE = 64
 MAX_HEAD_SIZE = 512  # which bounds what attention keeps on the stack
 
 
 class Heads(NamedTuple):
     queries: int
-    keys: int  # each of which serves a group of query heads, and has a value head
+    keys: int  # KV heads, each of which serves a group of query heads (GQA)
     size: int
 
     @property
@@ -34,15 +35,24 @@ class Heads(NamedTuple):
 
     @property
     def keys_size(self) -> int:
-        return 2 * TILE * self.size
+        return 2 * PAGE * self.size
 
     @property
     def part_size(self) -> int:
-        return self.keys_size + 2 * TILE * self.padded_size
+        return self.keys_size + 2 * PAGE * self.padded_size
 
     @property
-    def tile_size(self) -> int:
+    def size_in_page(self) -> int:
         return self.keys * self.part_size
 
-    def part(self, cache: Pointer, tile: Index, key_head: Index) -> Pointer:
-        return cache + (tile * self.tile_size + key_head * self.part_size)
+
+class CacheSlot(Struct):
+    """Where a layer's keys and values are. A page table has a row for each page, and a column for each group."""
+
+    group: Value
+    groups: Value
+    offset: Value  # in a page
+
+    def part(self, heads: Heads, token: Token, page: Index, key_head: Index) -> Pointer:
+        start = (token.page_table + WORD * (page * self.groups + self.group)).load_pointer()
+        return start + (self.offset + key_head * heads.part_size)

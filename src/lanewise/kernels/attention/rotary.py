@@ -38,19 +38,19 @@ def rotations(
                 (out + 4 * ((2 * index + half) * pairs + first)).store(_sine(turns + phase).to(F32) * magnitude)
 
 
-def rotate(size: int, neighbours: bool, head: Pointer, rotation: Pointer, scale: Value | float) -> None:
-    """In place. A dimension's partner is next to it with `neighbours`, and otherwise half a head away."""
+def rotate(size: int, interleaved: bool, head: Pointer, rotation: Pointer, scale: Value | float) -> None:
+    """In place. A dimension's partner is next to it with `interleaved`, and otherwise half a head away."""
     for first, length in pieces(size // 2, 8):
         cosine, sine = ((rotation + 4 * (half * size // 2 + first)).load(F32[length]) for half in range(2))
-        if neighbours:
+        if interleaved:
             both = (head + 8 * first).load(F32[2 * length])
             x, y = (both.shuffle(range(parity, 2 * length, 2)) for parity in range(2))
         else:
             x, y = ((head + 4 * (half * size // 2 + first)).load(F32[length]) for half in range(2))
         x, y = (x * cosine - y * sine) * scale, (x * sine + y * cosine) * scale
-        if neighbours and length > 1:
+        if interleaved and length > 1:
             (head + 8 * first).store(x.shuffle((i // 2 + i % 2 * length for i in range(2 * length)), y))
         else:
-            place, apart = (head + 8 * first, 4) if neighbours else (head + 4 * first, 2 * size)
+            place, apart = (head + 8 * first, 4) if interleaved else (head + 4 * first, 2 * size)
             place.store(x)
             (place + apart).store(y)

@@ -1,8 +1,6 @@
 """The microkernel: panels of any format times activations, for any target and token count. A file to a precision."""
 
-from typing import NamedTuple
-
-from lanewise.compiler import F32, I64, Float, Kernel, Pointer, Target, Value
+from lanewise.compiler import Float, Kernel, Pointer, Struct, Target, Value
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call, Output
 from lanewise.kernels.multiply.fixed import multiply_fixed
 from lanewise.kernels.multiply.floats import multiply_floats
@@ -10,9 +8,7 @@ from lanewise.kernels.multiply.int8 import multiply_int8
 from lanewise.kernels.panels.layout import BlockLayout, Layout
 from lanewise.kernels.panels.sources import Operand
 
-__all__ = ["MAX_TOKENS", "PRODUCT_SIZE", "Product", "multiply"]
-
-PRODUCT_SIZE = 48
+__all__ = ["MAX_TOKENS", "Product", "multiply"]
 
 
 @Kernel
@@ -45,21 +41,16 @@ def multiply(
         {"int8": multiply_int8, "fixed": multiply_fixed}[precision](target, layout, unrolled, call)
 
 
-class Product(NamedTuple):
+class Product(Struct):
     """A compiled `multiply` and its operands. A kernel that is given these serves every format."""
 
     kernel: Pointer
     body: Pointer
     aside: Pointer
     blocks: Value
-    scale: Value
+    scale: Float
     records: Pointer
 
-    @staticmethod
-    def load(words: Pointer) -> "Product":
-        kernel, body, aside, records = ((words + 8 * index).load_pointer() for index in (0, 1, 2, 5))
-        return Product(kernel, body, aside, (words + 24).load(I64), (words + 32).load(F32), records)
-
     def run(self, begin: Value, end: Value, tokens: Value, output: Output) -> None:
-        operands = self._asdict()
+        operands = dict(vars(self))
         multiply.call(operands.pop("kernel"), begin, end, (), **operands, tokens=tokens, **output.arguments)
