@@ -14,12 +14,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 from common import once, raw_weights, rng, seconds
+from lanewise.engine.generation.sampling import Sampler
 
 import lanewise as lw
 from lanewise.compiler import llvm
 from lanewise.compiler.targets import choose_target, usable_targets
-from lanewise.engine.generation.options import Options
-from lanewise.engine.generation.sampling import Sampler
+from lanewise.engine.sampling.options import Options
 from lanewise.formats import FORMATS
 from lanewise.integrations.export import export
 from lanewise.kernels.multiply import multiply

@@ -15,7 +15,7 @@ import tiny
 
 import lanewise as lw
 from lanewise.cli import main
-from lanewise.engine.generation.options import Options
+from lanewise.engine.sampling.options import Options
 from lanewise.integrations.batch import job
 from lanewise.integrations.batch.resuming import open_output
 from lanewise.integrations.batch.tags import Setup, tagged_tasks

@@ -11,7 +11,7 @@ import pytest
 from exact import round_to_float32
 
 import lanewise as lw
-from lanewise.compiler import Call, F32, U16, Kernel, Pointer, Value, cache, cpu, llvm, loop, scratch, windows
+from lanewise.compiler import F32, U16, Call, Kernel, Pointer, Value, cache, cpu, llvm, loop, scratch, windows
 from lanewise.compiler.emitter import ENTRY_POINT, byte_array, tracing
 from lanewise.compiler.targets import TARGETS, choose_target
 from lanewise.gates.verify.instructions import instructions

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
+from lanewise.engine import NUMERICS
 
 STORED = json.loads((Path(__file__).parent / "data" / "digests.json").read_text())
 MODELS = ["llama", "llama_tied", "linear_rope", "qwen2", "qwen3", "qwen3moe", "granitemoe", "gemma3"]
@@ -16,10 +17,20 @@ TOKENS = np.random.default_rng(0).integers(0, 298, 500)
 
 def digests(model):
     logits = model.logits(TOKENS)
-    results = {"logits to 256": logits[:256], "logits to 500": logits}
+    options = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "frequency_penalty": 0.1, "seed": 0}
+    results = {
+        "logits to 256": logits[:256],
+        "logits to 500": logits,
+        "log probabilities": model.log_probabilities(TOKENS),
+        "draws": np.array(model.generate(TOKENS[:300], max_tokens=50, ignore_eos=True, **options).tokens, "<i8"),
+    }
     return {name: hashlib.sha256(result.tobytes()).hexdigest()[:16] for name, result in results.items()}
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_bits_are_those_of_this_numerics_version(name, tiny_file):
-    assert digests(lw.load(tiny_file(name, "Q8_0"))) == STORED["1"][name]
+    assert digests(lw.load(tiny_file(name, "Q8_0"))) == STORED[str(NUMERICS)][name]
+
+
+def test_version_2_changed_no_logit_within_the_first_segment():
+    assert all(STORED["1"][name]["logits to 256"] == STORED["2"][name]["logits to 256"] for name in MODELS)

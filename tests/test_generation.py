@@ -6,12 +6,12 @@ import platform
 import numpy as np
 import pytest
 import tiny
+from lanewise.engine.generation.sampling import Sampler
+from lanewise.engine.network import Network
 
 import lanewise as lw
 from lanewise.compiler.targets import choose_target
-from lanewise.engine.generation.options import Options
-from lanewise.engine.generation.sampling import Sampler
-from lanewise.engine.network import Network
+from lanewise.engine.sampling.options import Options
 from lanewise.runtime import Plan, plan
 from lanewise.text import tokenizer
 

@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import tiny
+from lanewise.engine.network import Feed
 
 import lanewise as lw
-from lanewise.engine.network import Feed
 from lanewise.runtime import plan
 
 MODELS = [("llama", "Q8_0"), ("llama_tied", None), ("gemma3", "Q4_0"), ("qwen3moe", "Q8_0")]

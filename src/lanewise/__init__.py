@@ -11,16 +11,17 @@ from lanewise.ops.moe import moe
 from lanewise.ops.quantize import quantize
 
 if TYPE_CHECKING:
-    from lanewise.engine.generation.reply import ContextError
-    from lanewise.engine.loading import load
+    from lanewise.engine.loading.load import load
     from lanewise.engine.model import Model
+    from lanewise.engine.reply import Reply
+    from lanewise.engine.scheduling.generation import ContextError
 
 __all__ = [
-    "ContextError", "GGUFFile", "Matrix", "Model", "ModelFileError",
+    "ContextError", "GGUFFile", "Matrix", "Model", "ModelFileError", "Reply",
     "linear", "load", "moe", "open_gguf", "quantize", "swiglu",
 ]  # fmt: skip
 
-_IN_ENGINE = {"ContextError": "generation.reply", "Model": "model", "load": "loading"}
+_IN_ENGINE = {"ContextError": "scheduling.generation", "Model": "model", "Reply": "reply", "load": "loading.load"}
 
 
 def __getattr__(name: str) -> Any:

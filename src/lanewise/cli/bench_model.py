@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lanewise.cli.terminal import console, print_json, print_table, printable, progress_bar
-from lanewise.engine.loading import load
+from lanewise.engine.loading.load import load
 from lanewise.gates.peers.llama_bench import LlamaBench, Task
 from lanewise.gates.speed.end_to_end import measure
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from lanewise.engine.generation.reply import ContextError
 from lanewise.engine.model import Model
+from lanewise.engine.scheduling.generation import ContextError
 from lanewise.text.prompts import opening
 
 Message = dict[str, str]

@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter, Token, validators
 
 from lanewise.cli.reading import decode
-from lanewise.engine.generation.options import NAMES, Options
-from lanewise.engine.loading import check_architecture, load
+from lanewise.engine.loading.load import check_architecture, load
 from lanewise.engine.model import Model
+from lanewise.engine.sampling.options import NAMES, Options
 from lanewise.files.sources import Source, find_source
 
 Repeatable = Parameter(negative=())

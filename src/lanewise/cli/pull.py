@@ -1,7 +1,7 @@
 """`lanewise pull`."""
 
 from lanewise.cli.terminal import printable
-from lanewise.engine.loading import check_architecture
+from lanewise.engine.loading.load import check_architecture
 from lanewise.files.sources import update_source
 
 

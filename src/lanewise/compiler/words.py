@@ -1,5 +1,6 @@
 """Named 64-bit words: a kernel's arguments, and the structures that it reads. Both sides go by one declaration."""
 
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from inspect import get_annotations
@@ -44,6 +45,12 @@ class Struct:
     def words(cls, **given: Any) -> list[Any]:
         """For Python to lay one out."""
         return in_declared_order(cls.__name__, cls.kinds, given)
+
+    @classmethod
+    def layout(cls, *names: str) -> struct.Struct:
+        """For Python's hot paths, which give or take the fields by position. `names` must be those declared."""
+        assert names == tuple(cls.kinds), f"{cls.__name__} has {', '.join(cls.kinds)}"
+        return struct.Struct("".join("f4x" if kind is Float else "q" for kind in cls.kinds.values()))
 
     @classmethod
     def load(cls, array: Pointer, index: Index = 0) -> Self:

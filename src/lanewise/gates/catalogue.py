@@ -23,7 +23,8 @@ from lanewise.kernels.peak import peak_weights
 from lanewise.kernels.projection import prepare, project
 from lanewise.kernels.quantize import QUANTIZERS, quantize
 from lanewise.kernels.router import choose_experts
-from lanewise.kernels.rows import add_scaled, embed, exponentiate, gather, normalize, soft_cap
+from lanewise.kernels.rows import add_scaled, embed, gather, normalize, soft_cap
+from lanewise.kernels.sampling import sample
 from lanewise.ops.precisions import precisions_of
 
 
@@ -73,4 +74,4 @@ def engine_kernels() -> Iterator[tuple[Kernel, tuple[Hashable, ...]]]:
     yield from ((project, (Epilogue(True, "gelu", True),)), (mix, (True,)), (choose_experts, (37, True)))
     yield from ((kernel, (heads,)) for kernel in (attend, merge_segments))
     yield from ((store_heads, (heads, interleaved, not interleaved)) for interleaved in (False, True))
-    yield from ((kernel, (37,)) for kernel in (embed, gather, normalize, add_scaled, soft_cap, exponentiate, rotations))
+    yield from ((kernel, (37,)) for kernel in (embed, gather, normalize, add_scaled, soft_cap, sample, rotations))

@@ -128,14 +128,3 @@ def exponentiate_row(target: Target, size: int, x: Pointer, factor: Value | floa
         return piece.to(F64)
 
     return peak, _total(size, F64, weights)
-
-
-@Kernel
-def exponentiate(
-    target: Target, size: int, *, begin: Value, end: Value, x: Pointer, factor: Float, out: Pointer, found: Pointer
-) -> None:
-    """A softmax without its division. `found` gets each row's peak and sum, as float64."""
-    for row in loop(begin, end):
-        peak, total = exponentiate_row(target, size, x + row * 4 * size, factor, out + row * 4 * size)
-        (found + 16 * row).store(peak.to(F64))
-        (found + 16 * row + 8).store(total)

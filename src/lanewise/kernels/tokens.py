@@ -1,6 +1,8 @@
-"""The table that tells a forward pass's kernels about its tokens."""
+"""The tables that tell a forward pass's kernels about its tokens."""
 
 from lanewise.compiler import Pointer, Struct, Value
+
+MOST_GUESSES = 7  # for a sequence, in a pass
 
 
 class Token(Struct):
@@ -10,3 +12,18 @@ class Token(Struct):
     position: Value
     row: Value  # its place among all the tokens of the pass
     page_table: Pointer  # its sequence's
+
+
+class Span(Struct):
+    """A sequence's tokens in a pass, for the layers that scan them.
+
+    A pass never changes the state that it reads. It writes a new one, as it is after the `settled` tokens, with a log
+    of the guesses that follow them. The next pass is told how many of those were right, and replays them first.
+    """
+
+    first: Value  # row
+    count: Value
+    settled: Value
+    replay: Value
+    source: Pointer  # null at the start of a sequence
+    destination: Pointer

@@ -1,5 +1,6 @@
 """Runs kernels: a plan of steps goes to native code in one call, which shares each step among the pool's threads."""
 
+from lanewise.runtime import numa
 from lanewise.runtime.arrays import address, aligned_bytes, as_array, fresh_pages, owner, source_check
 from lanewise.runtime.plan import Plan
 from lanewise.runtime.recording import Recording
@@ -9,6 +10,6 @@ from lanewise.runtime.workspace import Workspace
 
 __all__ = [
     "Argument", "Axis", "Count", "Input", "Plan", "Recording", "Step", "Workspace",
-    "address", "aligned_bytes", "as_array", "as_words", "derive", "divide_up", "fresh_pages", "owner",
+    "address", "aligned_bytes", "as_array", "as_words", "derive", "divide_up", "fresh_pages", "numa", "owner",
     "source_check", "thread_count", "value_at",
 ]  # fmt: skip

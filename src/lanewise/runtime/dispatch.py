@@ -316,8 +316,9 @@ def run_plan(
         break_if((position.value >= size) | (control + STOP).atomic_load().differs(0))
         position.value += _fill_in(steps + position.value, rest, step)
         header = StepHeader.load(step)
-        items = (maximum(header.end - header.begin, 0) + header.together - 1) // header.together
-        work = header.work * header.together + 1
+        together = maximum(header.together, 1)  # a step that has no items may say 0
+        items = (maximum(header.end - header.begin, 0) + together - 1) // together
+        work = header.work * together + 1
         grain, most_band = work_for_a_thread // work + 1, _MOST_WORK_IN_A_BAND // work + 1
         team, done = minimum(threads, items // grain), Variable(constant(I64, 0))
         # While another caller has the pool, this one works alone.

@@ -39,6 +39,9 @@ class Symbol:
     def __floordiv__(self, other: "Count") -> "Count":
         return derive(operator.floordiv, self, other)
 
+    def __rfloordiv__(self, other: int) -> "Count":
+        return derive(operator.floordiv, other, self)
+
     __radd__, __rmul__ = __add__, __mul__
 
 

@@ -1,12 +1,15 @@
-"""The layers that architectures are made of. Each records its kernels into a `Pass`."""
+"""The layers that architectures are made of. Each is a function from `Rows` to `Rows`."""
 
-from lanewise.engine.layers.attention import Attention
-from lanewise.engine.layers.base import Mixer, Pass, Rows, State
-from lanewise.engine.layers.basic import Embedding, Head, Linear, Norm, Residual
-from lanewise.engine.layers.feed_forward import Experts, FeedForward
+from lanewise.engine.graph.rows import Rows
+from lanewise.engine.layers.attention import attention, attention_heads, head_norms, sliding_window
+from lanewise.engine.layers.embedding import embed, unembed
+from lanewise.engine.layers.feed_forward import feed_forward, mlp
+from lanewise.engine.layers.norm import rms_norm
 from lanewise.engine.layers.rope import Rope
+from lanewise.engine.layers.scope import Scope
 
 __all__ = [
-    "Attention", "Embedding", "Experts", "FeedForward", "Head", "Linear", "Mixer", "Norm", "Pass", "Residual", "Rope",
-    "Rows", "State",
+    "Rope", "Rows", "Scope",
+    "attention", "attention_heads", "embed", "feed_forward", "head_norms", "mlp", "rms_norm", "sliding_window",
+    "unembed",
 ]  # fmt: skip

@@ -1,62 +1,137 @@
-"""Attention, and its cache of keys and values."""
+"""Attention, over the paged KV cache."""
 
 from dataclasses import dataclass
-from math import e, log2
+from math import e, log2, sqrt
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lanewise.engine.layers.base import Mixer, Pass, Rows
-from lanewise.engine.layers.basic import Linear, Norm
-from lanewise.engine.layers.rope import Rope
-from lanewise.kernels.attention.attend import QUERIES_TOGETHER, attend
-from lanewise.kernels.attention.heads import TILE, Heads
+from lanewise.engine.graph.recorder import CONTEXT, Recorder
+from lanewise.engine.graph.rows import Rows
+from lanewise.engine.layers.linear import linear
+from lanewise.engine.layers.norm import norm_weight
+from lanewise.engine.layers.rope import Rope, rotations
+from lanewise.engine.layers.scaling import scaled_rope
+from lanewise.engine.layers.scope import Scope
+from lanewise.engine.loading.settings import Settings
+from lanewise.engine.state.layout import NO_WINDOW
+from lanewise.files.errors import ModelFileError
+from lanewise.kernels.attention.heads import MAX_HEAD_SIZE, PAGE, CacheSlot, Heads
 from lanewise.kernels.attention.store import store_heads
-from lanewise.runtime import Step, address, fresh_pages
+from lanewise.ops.attention import record_attention
+from lanewise.runtime import Argument, Input, Step, address, derive
+
+SAME_AS_HEAD_SIZE = (
+    *("attention.value_length", "rope.dimension_count"),
+    *("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"),
+)
 
 
-class KeyValueCache:
-    """Its pages take memory only once they are written to."""
+class HeadNorms(NamedTuple):
+    """Of each query and each key."""
 
-    def __init__(self, heads: Heads) -> None:
-        self._tile_size, self._memory = heads.tile_size, np.empty(0, np.uint8)
-
-    def reserve(self, length: int) -> int:
-        if (size := -(-length // TILE) * self._tile_size) > len(self._memory):
-            larger = fresh_pages(size)
-            larger[: len(self._memory)] = self._memory
-            self._memory = larger
-        return address(self._memory)
+    query: NDArray[np.float32]
+    key: NDArray[np.float32]
 
 
-@dataclass
-class Attention(Mixer):
+@dataclass(frozen=True, eq=False, repr=False)
+class Queries(Rows):
+    """Making them ready also puts the keys and values in the cache."""
+
+    is_stateful = True
+    projected: Rows
+    rotations: Rows
     heads: Heads
-    projection: Linear  # to queries, keys and values
-    output: Linear
-    rope: Rope
-    rotates_neighbours: bool
+    interleaved: bool
     scale: float
+    norms: HeadNorms | None
+    epsilon: float
+    group: int
+    offset: int
+
+    def cache_slot(self, run: Recorder) -> list[Argument]:
+        return CacheSlot.words(group=self.group, groups=len(run.layout.groups), offset=self.offset)
+
+    def record(self, run: Recorder, out: Input) -> None:
+        heads, norms = self.heads, self.norms
+        call = store_heads.bind(
+            run.target,
+            heads,
+            self.interleaved,
+            norms is not None,
+            tokens=run.tokens,
+            count=run.count,
+            rows=run[self.projected],
+            rotations=run[self.rotations],
+            query_scale=self.scale * log2(e),
+            query_norm=address(norms.query) if norms else 0,
+            key_norm=address(norms.key) if norms else 0,
+            epsilon=self.epsilon,
+            queries=out,
+            rest=self.cache_slot(run),
+        )
+        # A line of keys has 32 positions, and only one thread should write to it.
+        together = derive(min, run.count, PAGE // 2)
+        run.add(Step(call, run.count * heads.keys, 32 * heads.size * (heads.group + 4), together))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attended(Rows):
+    queries: Queries
     window: int
-    norms: tuple[Norm, Norm] | None = None  # of each query and each key
 
-    def new_state(self) -> KeyValueCache:
-        return KeyValueCache(self.heads)
+    def record(self, run: Recorder, out: Input) -> None:
+        heads, slot, queries = self.queries.heads, self.queries.cache_slot(run), run[self.queries]
+        record_attention(run, run.target, heads, slot, self.window, run.tokens, run.count, CONTEXT, queries, out)
 
-    def prepare(self, run: Pass) -> None:
-        self.rope.record(run)
 
-    def record(self, run: Pass, x: Rows, wanted: int, layer: int) -> Rows:
-        heads, rows = self.heads, self.projection.record(run, x)
-        norms = (*(address(norm.weight) for norm in self.norms), self.norms[0].epsilon) if self.norms else (0, 0, 0)
-        kernel = store_heads.address(run.target, heads, self.rotates_neighbours, self.norms is not None)
-        storing = run.last_tokens(x.count), x.count, layer, rows.start, run.shared[self.rope], self.scale * log2(e)
-        work = 32 * heads.size * (heads.group + 4)
-        run.add(Step(kernel, 0, heads.keys * x.count, work, (*storing, *norms), min(x.count, TILE)))
+def attention_heads(block: Scope) -> Heads:
+    queries = block.count("attention.head_count")
+    keys = block.count("attention.head_count_kv", queries)
+    size = block.settings.count("attention.key_length", block.size // queries)
+    if queries % keys or size % 2 or not 0 < size <= MAX_HEAD_SIZE:
+        raise ModelFileError(
+            f"it has {queries} query heads and {keys} key heads of size {size}: the first must be a multiple of "
+            f"the second, and the size even and at most {MAX_HEAD_SIZE}"
+        )
+    for key in SAME_AS_HEAD_SIZE:
+        block.settings.choice(key, size)
+    return Heads(queries, keys, size)
 
-        out, queries = run.rows(wanted, heads.queries * heads.size), wanted * heads.queries
-        # Queries that read the same keys go together, as far as every thread still has some.
-        together = max(1, min(wanted * heads.group, QUERIES_TOGETHER, -(-queries // run.threads)))
-        work = 8 * heads.size * min(run.context, self.window + TILE)
-        attending = run.last_tokens(wanted), wanted, layer, rows.last(wanted).start, self.window, out.start
-        run.add(Step(attend.address(run.target, heads), 0, queries, work, attending, together))
-        return self.output.record(run, out)
+
+def sliding_window(settings: Settings, index: int, period: int = 0) -> int:
+    """A block's, or 0 for none. The pattern says which blocks have it, or is a `period` whose last block has none."""
+    key = "attention.sliding_window_pattern"
+    pattern = settings.count(key, period, block=index, least=0)
+    slides = pattern if settings.is_list(key) else pattern == 0 or (index + 1) % pattern
+    window = settings.count("attention.sliding_window", 0, least=0)
+    return window if slides else 0
+
+
+def head_norms(block: Scope, plus_one: bool = False) -> HeadNorms:
+    size = attention_heads(block).size
+    return HeadNorms(*(norm_weight(block, name, size, plus_one) for name in ("attn_q_norm", "attn_k_norm")))
+
+
+def attention(
+    block: Scope,
+    x: Rows,
+    *,
+    interleaved: bool = False,
+    scale: float | None = None,
+    norms: HeadNorms | None = None,
+    rope: Rope | None = None,
+    window: int | None = None,
+) -> Rows:
+    """With `interleaved`, each rotary pair is side by side. What is left as None follows the usual settings."""
+    heads = attention_heads(block)
+    width, key_width = heads.queries * heads.size, heads.keys * heads.size
+    separate = {"attn_q": width, "attn_k": key_width, "attn_v": key_width}
+    projected = linear(block, x, {"attn_qkv": heads.row} if "attn_qkv.weight" in block else separate)
+    angles = rotations(block, rope or scaled_rope(block.settings, block.weights, heads.size))
+    window = (sliding_window(block.settings, block.index) if window is None else window) or NO_WINDOW
+    group, offset = block.state.add_attention(window, heads.size_in_page)
+    scale = scale or 1 / sqrt(heads.size)
+    queries = Queries(width, projected, angles, heads, interleaved, scale, norms, block.epsilon, group, offset)
+    return linear(block, Attended(width, queries, window), {"attn_output": x.size})

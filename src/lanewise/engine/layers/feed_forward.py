@@ -1,47 +1,64 @@
 """Gated feed-forward layers: one, or a mixture of experts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from lanewise.engine.layers.base import Mixer, Pass, Rows
-from lanewise.engine.layers.basic import Linear, factor
-from lanewise.kernels.gate_rows import gate_rows
+from lanewise.compiler import WORD
+from lanewise.engine.graph.recorder import Recorder
+from lanewise.engine.graph.rows import Rows
+from lanewise.engine.layers.linear import gated, linear
+from lanewise.engine.layers.scope import Scope
+from lanewise.files.errors import ModelFileError
 from lanewise.kernels.router import choose_experts
 from lanewise.ops.mixture import record_mixture
-from lanewise.ops.projection import record_projection
+from lanewise.ops.projection import Residual
 from lanewise.ops.stack import Stack
-from lanewise.runtime import Step
+from lanewise.runtime import Input, Step
+
+MAX_EXPERTS = 4096
 
 
-@dataclass
-class FeedForward(Mixer):
-    gate_and_up: Linear
-    down: Linear
-    activation: str
-
-    def record(self, run: Pass, x: Rows, wanted: int, layer: int) -> Rows:
-        x, factors = x.last(wanted), [factor(matrix) for matrix in self.gate_and_up.matrices]
-        hidden = run.rows(wanted, factors[0].w.rows)
-        if self.gate_and_up.bias is None:
-            record_projection(run, factors, x.start, wanted, hidden.start, range(hidden.size), self.activation)
-        else:
-            both, kernel = self.gate_and_up.record(run, x), gate_rows.address(run.target, hidden.size, self.activation)
-            run.add(Step(kernel, 0, wanted, 64 * hidden.size, (both.start, hidden.start)))
-        return self.down.record(run, hidden)
-
-
-@dataclass
-class Experts(Mixer):
-    router: Linear
+@dataclass(frozen=True, eq=False, repr=False)
+class Mixture(Rows):
+    x: Rows
+    router_logits: Rows  # which it overwrites
     stacks: Sequence[Stack]  # the gates, the ups and the downs
     used: int  # by each token
     among_chosen: bool  # whether the weights of a token's experts add up to 1
+    residual: Rows | None = None
+    residual_scale: float = 1.0
 
-    def record(self, run: Pass, x: Rows, wanted: int, layer: int) -> Rows:
-        x, k = x.last(wanted), self.used
-        logits, out = self.router.record(run, x), run.rows(wanted, x.size)
-        ids, weights = run.room(8 * wanted * k), run.room(4 * wanted * k)
-        kernel = choose_experts.address(run.target, logits.size, self.among_chosen)
-        run.add(Step(kernel, 0, wanted, 64 * k * logits.size, (logits.start, k, ids, weights)))
-        record_mixture(run, self.stacks, wanted, k, x.start, ids, weights, out.start)
-        return out
+    def added_to(self, residual: Rows, scale: float) -> Rows:
+        if self.residual:
+            return super().added_to(residual, scale)
+        return replace(self, residual=residual, residual_scale=scale)
+
+    def record(self, run: Recorder, out: Input) -> None:
+        k, experts, logits = self.used, self.router_logits.size, run[self.router_logits]
+        ids, weights = run.room(run.count * (WORD * k)), run.room(run.count * (4 * k))
+        call = choose_experts.bind(run.target, experts, self.among_chosen, logits=logits, k=k, ids=ids, weights=weights)
+        run.add(Step(call, run.count, 64 * k * experts))
+        residual = Residual(run[self.residual], self.residual_scale) if self.residual else None
+        record_mixture(run, self.stacks, run.count, k, run[self.x], ids, weights, out, residual)
+
+
+def mlp(block: Scope, x: Rows, activation: str = "silu") -> Rows:
+    hidden = gated(block, x, "ffn_gate", "ffn_up", block.count("feed_forward_length"), activation)
+    return linear(block, hidden, {"ffn_down": x.size})
+
+
+def mixture(block: Scope, x: Rows) -> Rows:
+    experts = block.settings.count("expert_count", 0, least=0, most=MAX_EXPERTS)
+    if not experts:
+        raise ModelFileError(f"{block.prefix[:-1]} has a router, but its settings give it no experts to use")
+    used = block.count("expert_used_count", most=experts)
+    hidden = block.count("expert_feed_forward_length", 0, least=0) or block.count("feed_forward_length")
+    router_logits = linear(block, x, {"ffn_gate_inp": experts}, role="router")
+    shapes = {"gate": (hidden, x.size), "up": (hidden, x.size), "down": (x.size, hidden)}
+    stacks = [block.matrix(f"ffn_{part}_exps", experts, *shape, role="experts") for part, shape in shapes.items()]
+    return Mixture(x.size, x, router_logits, stacks, used, block.settings.choice("expert_weights_norm", True, False))
+
+
+def feed_forward(block: Scope, x: Rows) -> Rows:
+    """A mixture in the blocks that have a router."""
+    return mixture(block, x) if "ffn_gate_inp.weight" in block else mlp(block, x)

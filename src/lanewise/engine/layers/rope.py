@@ -8,9 +8,11 @@ from math import ceil, floor, tau
 import numpy as np
 
 from lanewise.engine.decimals import exponential, logarithm
-from lanewise.engine.layers.base import Pass
-from lanewise.kernels.attention.rotary import rotations
-from lanewise.runtime import Step
+from lanewise.engine.graph.recorder import Recorder
+from lanewise.engine.graph.rows import Rows
+from lanewise.engine.layers.scope import Scope
+from lanewise.kernels.attention import rotary
+from lanewise.runtime import Input
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,22 @@ class Rope:
         low, high = max(low, 0), min(high, 2 * pairs - 1)
         return self._blended(factor, [(pair - low) / max(high - low, 0.001) for pair in range(pairs)])
 
-    def record(self, run: Pass) -> None:
-        """Leaves each token's rotation in `run.shared[self]`."""
-        if self not in run.shared:
-            pairs = len(self.frequencies)
-            run.shared[self] = out = run.room(8 * pairs * run.tokens)
-            arguments = run.last_tokens(run.tokens), run.constant(np.array(self.frequencies)), self.magnitude, out
-            run.add(Step(rotations.address(run.target, pairs), 0, run.tokens, 256 * pairs, arguments))
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rotations(Rows):
+    """Each pair's cosine, and then each sine."""
+
+    rope: Rope
+
+    def record(self, run: Recorder, out: Input) -> None:
+        frequencies, magnitude = run.constant(np.array(self.rope.frequencies)), self.rope.magnitude
+        pairs = self.size // 2
+        run.for_each_row(
+            rotary.rotations, pairs, 16, tokens=run.tokens, frequencies=frequencies, magnitude=magnitude, out=out
+        )
+
+
+def rotations(scope: Scope, rope: Rope) -> Rows:
+    """They are worked out once, for all the layers that have this `rope`."""
+    rows: Rows = scope.shared.setdefault(rope, Rotations(2 * len(rope.frequencies), rope))
+    return rows

@@ -1,16 +1,13 @@
-"""The architectures, a file for each. Most are Llama with a few changes."""
+"""The architectures, a file for each family."""
 
-from lanewise.engine.models.gemma3 import Gemma3
-from lanewise.engine.models.granite import Granite
-from lanewise.engine.models.granitemoe import GraniteMoe
-from lanewise.engine.models.llama import Llama
-from lanewise.engine.models.qwen2 import Qwen2
-from lanewise.engine.models.qwen3 import Qwen3
-from lanewise.engine.models.qwen3moe import Qwen3Moe
+from lanewise.engine.models.architecture import Architecture
+from lanewise.engine.models.gemma3 import GEMMA3
+from lanewise.engine.models.granite import GRANITE, GRANITE_MOE
+from lanewise.engine.models.llama import LLAMA
+from lanewise.engine.models.qwen2 import QWEN2
+from lanewise.engine.models.qwen3 import QWEN3, QWEN3_MOE
 
-ARCHITECTURES: dict[str, type[Llama]] = {
-    each.name: each for each in (Llama, Qwen2, Qwen3, Qwen3Moe, Granite, GraniteMoe, Gemma3)
-}
-MODEL_TYPES: dict[str, type[Llama]] = {name: each for each in ARCHITECTURES.values() for name in each.model_types}
+ARCHITECTURES = {each.name: each for each in (LLAMA, QWEN2, QWEN3, QWEN3_MOE, GRANITE, GRANITE_MOE, GEMMA3)}
+MODEL_TYPES = {name: each for each in ARCHITECTURES.values() for name in each.model_types}
 
-__all__ = ["ARCHITECTURES", "MODEL_TYPES", "Llama"]
+__all__ = ["ARCHITECTURES", "MODEL_TYPES", "Architecture"]

@@ -1,14 +1,61 @@
 """Gemma 3's text model: mostly sliding windows, a norm after each part as well as before, and GELU."""
 
-from dataclasses import replace
+from functools import partial
 from math import sqrt
-from typing import Any, ClassVar
 
-from lanewise.engine.layers import Norm, Residual, Rope
-from lanewise.engine.models.llama import Llama
-from lanewise.engine.network import Layers
-from lanewise.engine.settings import Settings
-from lanewise.kernels.attention.heads import Heads
+from lanewise.engine.layers import (
+    Rope,
+    Rows,
+    Scope,
+    attention,
+    attention_heads,
+    embed,
+    head_norms,
+    mlp,
+    rms_norm,
+    sliding_window,
+    unembed,
+)
+from lanewise.engine.loading.settings import Settings
+from lanewise.engine.models.architecture import Architecture, Values
+
+_WINDOW_PERIOD = 6
+_EPSILON = "attention.layer_norm_rms_epsilon"
+_STRETCHED_CONTEXT = 131_072  # of the sizes from 4B up, which all have linear scaling by 8
+_BLOCKS_IN_27B = 62  # the one size whose scores are not scaled by the head's size, which its GGUF file does not say
+
+
+def forward(model: Scope) -> Rows:
+    norm = partial(rms_norm, plus_one=True)
+    x = embed(model, scale=sqrt(model.size))
+    for block in model.blocks():
+        model.hidden_states.append(x)
+        x += norm(block, "post_attention_norm", _attention(block, norm(block, "attn_norm", x)))
+        x += norm(block, "post_ffw_norm", mlp(block, norm(block, "ffn_norm", x), "gelu"))
+    return unembed(model, norm(model, "output_norm", x), cap=model.settings.number("final_logit_softcapping", 0.0))
+
+
+def _attention(block: Scope, x: Rows) -> Rows:
+    settings, heads = block.settings, attention_heads(block)
+    usual_scalar = block.size / heads.queries if block.block_count == _BLOCKS_IN_27B else heads.size
+    scale = 1 / sqrt(settings.number("attention.query_scalar", usual_scalar))
+    window = sliding_window(settings, block.index, _WINDOW_PERIOD)
+    rope = Rope.plain(heads.size, settings.number("rope.freq_base_swa", 1e4)) if window else None
+    return attention(block, x, scale=scale, norms=head_norms(block, plus_one=True), rope=rope, window=window)
+
+
+def _as_ollama_means_them(settings: Values) -> Values:
+    """Ollama's files leave out what all of Google's models have in common, and name the bases in their own way."""
+    if _EPSILON in settings and "rope.local.freq_base" not in settings and "rope.global.freq_base" not in settings:
+        return {}
+    is_stretched = Settings(settings).count("context_length") >= _STRETCHED_CONTEXT
+    return {
+        _EPSILON: 1e-6,
+        "rope.freq_base": settings.get("rope.global.freq_base", 1e6),
+        "rope.freq_base_swa": settings.get("rope.local.freq_base", 1e4),
+        "rope.scaling.factor": 8.0 if is_stretched else 1.0,
+    }
+
 
 _CONFIG = {
     "hidden_size": 2304,
@@ -29,63 +76,18 @@ _CONFIG = {
     "use_bidirectional_attention": False,
     "tie_word_embeddings": True,
 }
-_EPSILON = "attention.layer_norm_rms_epsilon"
-_STRETCHED_CONTEXT = 131_072  # of the sizes from 4B up, which all have linear scaling by 8
-_BLOCKS_IN_27B = 62  # the one size whose scores are not scaled by the head's size, which its GGUF file does not say
 
-
-class Gemma3(Llama):
-    name = "gemma3"
-    model_types: ClassVar[dict[str, dict[str, Any]]] = {"gemma3": _CONFIG, "gemma3_text": _CONFIG}
-    same_as_head_size = (
-        *Llama.same_as_head_size,
-        "attention.key_length_swa",
-        "attention.value_length_swa",
-        "rope.dimension_count_swa",
-    )
-    tensor_names: ClassVar[dict[str, str]] = {
+GEMMA3 = Architecture(
+    "gemma3",
+    forward,
+    {"gemma3": _CONFIG, "gemma3_text": _CONFIG},
+    tensor_names={
         "post_attention_layernorm": "post_attention_norm",
         "pre_feedforward_layernorm": "ffn_norm",
         "post_feedforward_layernorm": "post_ffw_norm",
-    }
-    activation = "gelu"
-    activation_in_config = "hidden_activation"
-    permuted_in_gguf = False
-    normalizes_heads = True
-    window_period = 6
-
-    @classmethod
-    def settings_from_gguf(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """Ollama's files leave out what all of Google's models have in common, and name the bases in their own way."""
-        if _EPSILON in settings and "rope.local.freq_base" not in settings and "rope.global.freq_base" not in settings:
-            return {}
-        is_stretched = Settings(settings).count("context_length") >= _STRETCHED_CONTEXT
-        return {
-            _EPSILON: 1e-6,
-            "rope.freq_base": settings.get("rope.global.freq_base", 1e6),
-            "rope.freq_base_swa": settings.get("rope.local.freq_base", 1e4),
-            "rope.scaling.factor": 8.0 if is_stretched else 1.0,
-        }
-
-    def layers(self) -> Layers:
-        layers = super().layers()
-        layers.embedding.scale = sqrt(self.size)
-        layers.head.cap = self.settings.number("final_logit_softcapping", 0.0)
-        return layers
-
-    def block(self, index: int, name: str) -> list[Residual]:
-        parts = zip(super().block(index, name), ("post_attention_norm", "post_ffw_norm"), strict=True)
-        return [replace(residual, after=self.norm(f"{name}.{norm}")) for residual, norm in parts]
-
-    def norm(self, name: str, size: int | None = None) -> Norm:
-        norm = super().norm(name, size)
-        return norm if self.is_gguf else replace(norm, weight=norm.weight + 1)
-
-    def attention_scale(self, heads: Heads) -> float:
-        usual = self.size / heads.queries if self.block_count == _BLOCKS_IN_27B else heads.size
-        return 1 / sqrt(self.settings.number("attention.query_scalar", usual))
-
-    def rope(self, heads: Heads, window: int) -> Rope:
-        local = Rope.plain(heads.size, self.settings.number("rope.freq_base_swa", 1e4))
-        scaled = super().rope(heads, window)
-        return local if window else scaled
+    },
+    settings_from_gguf=_as_ollama_means_them,
+    activation="gelu",
+    activation_in_config="hidden_activation",
+    window_period=_WINDOW_PERIOD,
+)

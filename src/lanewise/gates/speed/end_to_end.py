@@ -34,7 +34,7 @@ def _our_rate(model: Model, task: Task, rng: np.random.Generator) -> float:
     if task.depth:
         deque(model.generate(prompt, max_tokens=1), 0)  # the next call finds all but the last token cached
     start = perf_counter()
-    deque(model.generate(prompt, max_tokens=task.tokens if task.generating else 1), 0)
+    deque(model.generate(prompt, max_tokens=task.tokens if task.generating else 1, temperature=0, ignore_eos=True), 0)
     return task.tokens / (perf_counter() - start)
 
 
@@ -42,7 +42,6 @@ def measure(
     model: Model, file: Path, task: Task, peers: Sequence[LlamaBench], rounds: int, tick: Callable[[], object]
 ) -> Rates:
     """Each side's best round. In the first, a peer tries all its settings; after that, only the fastest."""
-    model.tokenizer.stops = frozenset()  # so that it generates as many tokens as it is asked for
     ours, theirs, rng = 0.0, [dict[str, float]() for _ in peers], np.random.default_rng(0)
     _our_rate(model, task._replace(depth=0, tokens=min(task.tokens, 512)), rng)  # compiles the kernels
     for _ in range(rounds):

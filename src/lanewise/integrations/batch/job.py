@@ -8,8 +8,8 @@ from functools import partial
 from hashlib import blake2b
 from typing import Any, Literal
 
-from lanewise.engine.generation.options import Options
 from lanewise.engine.model import Model
+from lanewise.engine.sampling.options import Options
 from lanewise.integrations.batch.lines import Line, parse, windows
 from lanewise.integrations.batch.records import DATE, record
 from lanewise.integrations.batch.requests import Fields, Request, read_request

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lanewise.engine.generation.options import NAMES
+from lanewise.engine.sampling.options import NAMES
 
 Fields = Mapping[str, Any]
 

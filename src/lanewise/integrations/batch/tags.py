@@ -9,7 +9,7 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lanewise.engine.generation.options import GREEDY
+from lanewise.engine.sampling.options import GREEDY
 from lanewise.files.shards import SHARD_NAME
 from lanewise.files.sources import tokenizer_files
 from lanewise.integrations.batch.job import Task

@@ -10,10 +10,11 @@ import numpy as np
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.integrations.gguf.gguf_config_mapping import GGUF_CONFIG_ARCHS
 
+from lanewise.engine.layers.attention import SAME_AS_HEAD_SIZE, sliding_window
+from lanewise.engine.layers.scaling import longest_context, yarn_magnitude
+from lanewise.engine.loading.settings import Settings, refuse_other_values
+from lanewise.engine.loading.storage import as_floats
 from lanewise.engine.models import ARCHITECTURES
-from lanewise.engine.models.scaling import longest_context, yarn_magnitude
-from lanewise.engine.settings import Settings, refuse_other_values
-from lanewise.engine.storage import as_floats
 from lanewise.files.errors import ModelFileError
 from lanewise.files.stored import Stored
 
@@ -135,11 +136,12 @@ def _correct(values: dict[str, Any], architecture: str, settings: dict[str, Any]
         is_27b = values["num_hidden_layers"] == _BLOCKS_IN_27B[architecture]
         width = values["hidden_size"] // values["num_attention_heads"]
         values["query_pre_attn_scalar"] = width if is_27b else values.get("head_dim", defaults.head_dim)
-    if known := ARCHITECTURES.get(architecture):
-        refuse_other_values(settings, dict.fromkeys(known.same_as_head_size, (_head_size(values),)))
+    if architecture in ARCHITECTURES:
+        refuse_other_values(settings, dict.fromkeys(SAME_AS_HEAD_SIZE, (_head_size(values),)))
     if architecture == "gemma3":
         windows = (
-            ARCHITECTURES[architecture].window(Settings(settings), i) for i in range(values["num_hidden_layers"])
+            sliding_window(Settings(settings), i, ARCHITECTURES[architecture].window_period)
+            for i in range(values["num_hidden_layers"])
         )
         values["layer_types"] = ["sliding_attention" if window else "full_attention" for window in windows]
         values["sliding_window"] = values.get("sliding_window") or defaults.sliding_window  # it must have one

@@ -10,7 +10,7 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lanewise.engine.checkpoint import read_language_model
+from lanewise.engine.loading.checkpoint import read_language_model
 from lanewise.files.errors import ModelFileError
 from lanewise.files.mapping import release
 from lanewise.files.stored import Stored

@@ -42,7 +42,7 @@ def _visible_pages(token: Token, window: Value) -> tuple[Value, Value]:
 class _Item(NamedTuple):
     key_head: Value
     split: Value
-    index: Value  # of its token
+    row: Value  # of its token
     query: Value  # among all those of the pass
     token: Token
     oldest: Value  # page
@@ -50,10 +50,10 @@ class _Item(NamedTuple):
 
     @staticmethod
     def find(item: Value, heads: Heads, tokens: Pointer, count: Value, splits: Value, window: Value) -> "_Item":
-        row, index = item // (count * heads.group), item // heads.group % count
-        key_head, token = row // splits, Token.load(tokens, index)
-        query = index * heads.queries + key_head * heads.group + item % heads.group
-        return _Item(key_head, row % splits, index, query, token, *_visible_pages(token, window))
+        run, row = item // (count * heads.group), item // heads.group % count
+        key_head, token = run // splits, Token.load(tokens, row)
+        query = row * heads.queries + key_head * heads.group + item % heads.group
+        return _Item(key_head, run % splits, row, query, token, *_visible_pages(token, window))
 
     @property
     def segment(self) -> Value:
@@ -96,7 +96,7 @@ def attend(
     """
     cache, softmax, is_split = CacheSlot.load(rest), RunningSoftmax(target, heads, window), splits > 1
     merged = Partial(heads, scratch(QUERIES_TOGETHER * partial_size(heads)))
-    indices, places = Array(I64, QUERIES_TOGETHER), Array(I64, QUERIES_TOGETHER)
+    rows, places = Array(I64, QUERIES_TOGETHER), Array(I64, QUERIES_TOGETHER)
     visits, done = scratch((_PAGES * QUERIES_TOGETHER + 1) * _Visit.size), Variable(begin)
 
     def find(item: Value) -> _Item:
@@ -113,7 +113,7 @@ def attend(
             enough_if(item.part(heads, cache, item.oldest).address.differs(start.address))
             softmax.start(member, queries + item.query * 4 * heads.size, item.token.position)
             merged.after(member).clear()
-            indices[member], places[member] = item.index, item.query
+            rows[member], places[member] = item.row, item.query
             newest.value = maximum(newest.value, item.newest)
             done.value += 1
         return done.value - first, newest.value
@@ -124,7 +124,7 @@ def attend(
         for page in loop(first_page, stop_page):
             before = Variable(constant(I64, 0))  # the address that the query before reads
             for member in loop(taken):
-                token = Token.load(tokens, indices[member])
+                token = Token.load(tokens, rows[member])
                 sees = page <= token.position // PAGE
                 part = cache.part(heads, token, select(sees, page, 0), key_head)
                 with when(sees):

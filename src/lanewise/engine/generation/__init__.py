@@ -1,1 +1,0 @@
-"""From prompts to text: options, sampling, speculation and batching."""

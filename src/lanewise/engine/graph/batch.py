@@ -1,0 +1,34 @@
+"""The tables that tell one forward pass what to feed. They are laid out for each token: this is a hot path."""
+
+from collections.abc import Sequence
+
+from lanewise.engine.state.sequence import SequenceState
+from lanewise.kernels.sampling import Draw
+from lanewise.kernels.tokens import Span, Token
+
+_token = Token.layout("id", "position", "row", "page_table").pack
+_span = Span.layout("first", "count", "settled", "replay", "source", "destination").pack
+draw = Draw.layout("settings", "history", "length", "token", "mask").pack
+
+
+class Batch:
+    def __init__(self) -> None:
+        self.tokens: list[bytes] = []
+        self.outputs: list[bytes] = []
+        self.spans: list[bytes] = []
+        self.draws: list[bytes] = []
+        self.longest = 0
+
+    def add(self, state: SequenceState, ids: Sequence[int], settled: int, draws: Sequence[bytes]) -> None:
+        """A sequence's next tokens, with guesses after the `settled` ones. Each of the last has one of the `draws`."""
+        tokens, first, table = self.tokens, len(self.tokens), state.page_table.buffer_info()[0]
+        to_position = state.length - first
+        for row, id in enumerate(ids, first):
+            tokens.append(_token(id, row + to_position, row, table))
+        if draws:
+            self.outputs += tokens[-len(draws) :]
+            self.draws += draws
+        if state.next_snapshot:
+            source, replay = (state.snapshot.page.address, state.snapshot.replay) if state.snapshot else (0, 0)
+            self.spans.append(_span(first, len(ids), settled, replay, source, state.next_snapshot.address))
+        self.longest = max(self.longest, state.length + len(ids))

@@ -1,0 +1,97 @@
+"""A traced model, and the running of its forward pass: one native call, from token ids to sampled tokens."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.compiler import Target
+from lanewise.engine.graph import recorder
+from lanewise.engine.graph.batch import Batch
+from lanewise.engine.graph.recorder import Recorder, Shape
+from lanewise.engine.graph.rows import Rows
+from lanewise.engine.rounding import rounding_to_nearest
+from lanewise.engine.state.layout import StateLayout
+from lanewise.kernels.attention.heads import PAGE
+from lanewise.kernels.sampling import Drawn, sample, scratch_size
+from lanewise.kernels.tokens import MOST_GUESSES, Span, Token
+from lanewise.runtime import Plan, Step, Workspace, address, aligned_bytes, divide_up, fresh_pages
+
+_LOGITS_AT_ONCE = 8 << 20
+_drawn = Drawn.layout("token", "log_probability").iter_unpack
+
+
+class Graph(NamedTuple):
+    logits: Rows
+    hidden_states: Sequence[Rows]
+    layout: StateLayout
+
+
+class Network:
+    """It runs one pass at a time, and trusts its caller to keep to the vocabulary and to `largest`."""
+
+    def __init__(
+        self, graph: Graph, target: Target, threads: int, tokens: int, context: int, check: Callable[[], None]
+    ) -> None:
+        """A pass has up to `tokens`. `check` raises if the weights have changed."""
+        self.graph, self.target, self.threads, self.check_weights = graph, target, threads, check
+        self.vocabulary = graph.logits.size
+        outputs = min(tokens, max(_LOGITS_AT_ONCE // self.vocabulary, 2 * (MOST_GUESSES + 1)))
+        self.largest = Shape(tokens, outputs, outputs, divide_up(context, PAGE) * PAGE)
+        self._plans: dict[Rows, Plan] = {}
+        self._workspace = Workspace(fresh_pages, self.plan(graph.logits).workspace_size)
+        self._result = fresh_pages(4 * outputs * max(each.size for each in (graph.logits, *graph.hidden_states)))
+        self._drawn = aligned_bytes(outputs * Drawn.size)
+        self._addresses, self._drawn_bytes = (address(self._result), address(self._drawn)), self._drawn.data
+
+    @property
+    def nbytes(self) -> int:
+        """The most that its passes take."""
+        return self._workspace.size + self._result.nbytes
+
+    def plan(self, result: Rows) -> Plan:
+        """`result` is the logits, which are then sampled, or one of the hidden states."""
+        if result not in self._plans:
+            self._plans[result] = self._record(result)
+        return self._plans[result]
+
+    @rounding_to_nearest()
+    def _record(self, result: Rows) -> Plan:
+        run = Recorder(self.target, self.threads, self.largest, self.graph.layout)
+        run.record(result)
+        if result is self.graph.logits:
+            scratch = run.room(recorder.OUTPUTS * scratch_size(result.size))
+            places = {"logits": recorder.RESULT, "draws": recorder.DRAW_TABLE, "drawn": recorder.DRAWN}
+            call = sample.bind(self.target, result.size, scratch=scratch, **places)
+            run.add(Step(call, recorder.OUTPUTS, 16 * result.size))
+        return run.plan(len(recorder.INPUTS), from_ram=True)
+
+    def forward(self, batch: Batch, result: Rows) -> bool:
+        """Returns False if `stop` cut it short."""
+        plan = self.plan(result)
+        if plan.workspace_size > self._workspace.size:
+            self._workspace = Workspace(fresh_pages, plan.workspace_size)
+        tables = array("q", b"".join([*batch.tokens, *batch.outputs, *batch.spans, *batch.draws]))
+        tokens = tables.buffer_info()[0]
+        outputs = tokens + len(batch.tokens) * Token.size
+        spans = outputs + len(batch.outputs) * Token.size
+        draws = spans + len(batch.spans) * Span.size
+        shape = len(batch.tokens), len(batch.outputs), len(batch.spans), -(-batch.longest // PAGE) * PAGE
+        self.check_weights()
+        finished = plan.run_in(self._workspace, self.threads, (tokens, outputs, spans, draws, *self._addresses), shape)
+        self.check_weights()
+        return finished
+
+    def stop(self) -> None:
+        """From any thread."""
+        self._workspace.stop()
+
+    def drawn(self, first: int, count: int) -> list[tuple[int, float]]:
+        """The token and the log probability of some of the last pass's outputs."""
+        return list(_drawn(self._drawn_bytes[first * Drawn.size : (first + count) * Drawn.size]))
+
+    def rows(self, result: Rows, first: int, count: int) -> NDArray[np.float32]:
+        """A view of some of the last pass's outputs."""
+        return self._result.view(np.float32)[first * result.size :][: count * result.size].reshape(count, result.size)

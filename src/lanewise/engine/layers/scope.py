@@ -1,0 +1,50 @@
+"""`Scope`: the settings and weights that a `forward` function is given."""
+
+from collections.abc import Iterator
+from copy import copy
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.engine.graph.rows import Rows
+from lanewise.engine.loading.settings import Settings
+from lanewise.engine.loading.weights import Weights
+from lanewise.engine.state.layout import StateLayout
+from lanewise.ops.stack import Stack
+
+MAX_BLOCKS = 1024
+
+
+class Scope:
+    """Those of the whole model, or of one of its blocks. They go by their GGUF names, less any prefix."""
+
+    def __init__(self, settings: Settings, weights: Weights, is_gguf: bool) -> None:
+        self.settings, self.weights, self.is_gguf = settings, weights, is_gguf
+        self.size = settings.count("embedding_length")
+        self.epsilon = settings.number("attention.layer_norm_rms_epsilon")
+        self.block_count = settings.count("block_count", most=MAX_BLOCKS)
+        self.index, self.prefix = 0, ""
+        # All the scopes of a model share these.
+        self.state = StateLayout()
+        self.hidden_states: list[Rows] = []
+        self.shared: dict[Any, Any] = {}  # what several layers use
+
+    def blocks(self) -> Iterator["Scope"]:
+        for index in range(self.block_count):
+            block = copy(self)
+            block.index, block.prefix = index, f"blk.{index}."
+            yield block
+
+    def count(self, key: str, default: int | None = None, **bounds: int) -> int:
+        """A setting that may have a value for each block."""
+        return self.settings.count(key, default, block=self.index, **bounds)
+
+    def __contains__(self, tensor: str) -> bool:
+        return self.prefix + tensor in self.weights
+
+    def vector(self, tensor: str, size: int) -> NDArray[np.float32]:
+        return self.weights.vector(self.prefix + tensor, size)
+
+    def matrix(self, name: str, *shape: int, role: str = "layer") -> Stack:
+        return self.weights.matrix(self.prefix + name, *shape, role=role)

@@ -1,0 +1,82 @@
+"""A model as its files have it, in GGUF's terms whatever kind they are."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lanewise.engine.loading.settings import refuse_other_values
+from lanewise.engine.models import ARCHITECTURES, Architecture
+from lanewise.files.errors import ModelFileError
+from lanewise.files.gguf import GGUFFile
+from lanewise.files.shards import read_shards
+from lanewise.files.stored import Stored, without_repeats
+from lanewise.text import Tokenizer, tokenizer_from_gguf
+
+HEADER = "header.gguf"
+_NOT_FOR_TEXT = "v.", "mm.", "cls.output."  # a vision tower and its projector, and a reranker's head
+
+
+class Checkpoint(NamedTuple):
+    architecture: Architecture
+    settings: Mapping[str, Any]
+    tensors: Mapping[str, Stored]
+    is_gguf: bool
+    tokenizer: Callable[..., Tokenizer] | None  # takes chat_template and pretokenizer
+    text_files: Mapping[str, bytes]  # that the tokenizer is made from: a GGUF file's HEADER, or a folder's files
+
+
+def read_gguf(path: Path) -> Checkpoint:
+    file, settings, tensors = read_language_model(path)
+    metadata, name = file.metadata, file.metadata["general.architecture"]
+    if name not in ARCHITECTURES:
+        raise ModelFileError(f"{path} has the architecture {name!r:.60}, and lanewise runs {', '.join(ARCHITECTURES)}")
+    tokenizer = partial(tokenizer_from_gguf, metadata) if "tokenizer.ggml.tokens" in metadata else None
+    return Checkpoint(
+        ARCHITECTURES[name], settings, tensors, True, tokenizer, {HEADER: file.header()} if tokenizer else {}
+    )
+
+
+def read_language_model(path: Path) -> tuple[GGUFFile, dict[str, Any], dict[str, Stored]]:
+    """The settings and tensors that matter for text, in a GGUF file of any architecture."""
+    file, stored = read_shards(path)
+    metadata, name = file.metadata, file.metadata.get("general.architecture")
+    try:
+        if not isinstance(name, str):
+            raise ModelFileError("it is not a language model: it lacks general.architecture")
+        if metadata.get("general.type") == "adapter":
+            raise ModelFileError("it is an adapter: merge it into its base model first")
+        if "prism.hadamard.version" in metadata:
+            raise ModelFileError("its weights are rotated (prism.hadamard), which lanewise does not undo")
+        own = {key.removeprefix(f"{name}."): value for key, value in metadata.items() if key.startswith(f"{name}.")}
+        settings = gguf_settings(name, own)
+    except ModelFileError as error:
+        raise ModelFileError(f"cannot run {path}: {error}") from None
+    for_text = (each for each in stored.items() if not each[0].startswith(_NOT_FOR_TEXT))
+    return file, settings, without_repeats(pair for each in for_text for pair in split_gate_from_up(*each))
+
+
+def gguf_settings(name: str, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """What a GGUF file of this architecture means by its settings."""
+    settings = dict(stored)
+    # The converter writes this for transformers' `attention_factor`, which is the magnitude, and also for
+    # `attn_factor`, which is not. llama.cpp reads it for none of the architectures that load here.
+    settings.pop("rope.scaling.yarn_attn_factor", None)
+    if architecture := ARCHITECTURES.get(name):
+        refuse_other_values(settings, architecture.fixed_in_gguf)
+        settings = architecture.settings_from_gguf(settings) | settings
+    return settings
+
+
+def split_gate_from_up(name: str, tensor: Stored) -> Iterator[tuple[str, Stored]]:
+    """The tensor as it is; or if each expert in it has its gate's rows and then its up's, the two stacks."""
+    if not re.search(r"\.ffn_gate_up_exps\.weight$", name) or len(tensor.shape) != 3 or tensor.shape[1] % 2:
+        yield name, tensor
+        return
+    experts, half, cols = tensor.shape[0], tensor.shape[1] // 2, tensor.shape[2]
+    for side, rows in ("gate", slice(half)), ("up", slice(half, None)):
+        parts: Any = np.asarray(tensor.parts)[:, rows]
+        yield name.replace("gate_up", side), tensor._replace(shape=(experts, half, cols), parts=parts)

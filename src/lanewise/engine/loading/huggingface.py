@@ -1,0 +1,89 @@
+"""A Hugging Face folder as a checkpoint, with its tensors under GGUF's names."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from lanewise.engine.loading.checkpoint import Checkpoint, split_gate_from_up
+from lanewise.engine.loading.config import config_settings
+from lanewise.engine.models import MODEL_TYPES
+from lanewise.files.choosing import ADAPTER
+from lanewise.files.errors import ModelFileError
+from lanewise.files.json import read_json, read_small
+from lanewise.files.safetensors import read_safetensors
+from lanewise.files.sources import tokenizer_files
+from lanewise.files.stored import Stored, without_repeats
+from lanewise.text import tokenizer_from_folder
+
+_NAMES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
+    **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
+    "self_attn.o_proj": "attn_output",
+    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+    **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "gate_up", "down")},
+    "mlp.gate": "ffn_gate_inp",
+    "block_sparse_moe.gate": "ffn_gate_inp",
+    **{f"block_sparse_moe.experts.w{i}": f"ffn_{part}_exps" for i, part in enumerate(("gate", "down", "up"), 1)},
+}
+_TENSOR = re.compile(
+    r"(?:(?:language_model|model)\.)*(?:layers\.(?P<block>\d+)\.)?"
+    r"(?:(?P<group>.*experts\.)(?P<expert>\d{1,9})\.)?(?P<part>.*?)(?P<kind>\.weight|\.bias)?",
+    re.DOTALL,
+)
+_NOT_FOR_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*\.rotary_emb\.inv_freq")
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    path = folder / "config.json"
+    config = read_json(path)
+    if not isinstance(type := config.get("model_type"), str) or type not in MODEL_TYPES:
+        raise ModelFileError(f"{path} has the model_type {type!r:.60}, and lanewise runs {', '.join(MODEL_TYPES)}")
+    if config.get("quantization_config"):
+        raise ModelFileError(f"{path} has a quantization_config: use the unquantised model, or a GGUF file of it")
+    if (adapter := folder / ADAPTER).exists():
+        raise ModelFileError(f"lanewise does not apply adapters: merge {adapter} into the weights, or move it away")
+    architecture = MODEL_TYPES[type]
+    try:
+        settings, is_tied = config_settings(architecture, config)
+    except ModelFileError as error:
+        raise ModelFileError(f"cannot run {folder}: {error}") from None
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        raise ModelFileError(f"{path} has a setting of the wrong type: {error}") from None
+    tensors = _tensors(read_safetensors(folder), _NAMES | architecture.tensor_names)
+    if not is_tied and "output.weight" not in tensors:
+        raise ModelFileError(f"{folder} lacks the tensor 'lm_head.weight', and its tie_word_embeddings is false")
+    tokenizer = partial(tokenizer_from_folder, folder) if (folder / "tokenizer.json").exists() else None
+    files = {name: read_small(folder / name) for name in tokenizer_files(folder) if tokenizer}
+    return Checkpoint(architecture, settings, tensors, False, tokenizer, files)
+
+
+def _tensors(stored: Mapping[str, Stored], names: Mapping[str, str]) -> dict[str, Stored]:
+    """A name with no translation is kept, to be refused as unused."""
+    tensors: list[tuple[str, Stored]] = []
+    experts: dict[str, list[tuple[int, Stored]]] = {}
+    for name, tensor in stored.items():
+        if _NOT_FOR_TEXT.fullmatch(name):
+            continue
+        match = _TENSOR.fullmatch(name)
+        assert match
+        if part := names.get((match["group"] or "") + match["part"]):
+            name = (f"blk.{match['block']}." if match["block"] else "") + part + (match["kind"] or ".weight")
+        if part and match["expert"]:
+            experts.setdefault(name, []).append((int(match["expert"]), tensor))
+        else:
+            tensors += split_gate_from_up(name, tensor)
+    return without_repeats(tensors + [(name, _stack(without_repeats(each))) for name, each in experts.items()])
+
+
+def _stack(experts: Mapping[int, Stored]) -> Stored:
+    first = experts[min(experts)]
+    for index in range(len(experts)):
+        if index not in experts or (experts[index].format, experts[index].shape) != (first.format, first.shape):
+            raise ModelFileError(f"expert {index} is missing, or is not like {first.name!r}")
+    return first._replace(shape=(len(experts), *first.shape), parts=[experts[i].parts[0] for i in range(len(experts))])

@@ -1,0 +1,65 @@
+"""A model's tensors, by their GGUF names. Each is checked against the shape that the settings imply."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.engine.loading.storage import PLAIN_FLOATS, Storage, as_floats
+from lanewise.files.errors import ModelFileError
+from lanewise.files.stored import Stored
+from lanewise.formats import FORMATS
+from lanewise.ops.panels import Panels
+from lanewise.ops.stack import Stack
+
+
+class Held(NamedTuple):
+    """A tensor as a model holds it."""
+
+    shape: tuple[int, ...]
+    content: NDArray[np.float32] | list[Panels]
+
+
+class Weights:
+    def __init__(self, tensors: Mapping[str, Stored], storage: Storage) -> None:
+        self._tensors, self._storage, self._unused = tensors, storage, dict(tensors)
+        self.held: dict[str, Held] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def _find(self, name: str) -> Stored:
+        if name not in self._tensors:
+            raise ModelFileError(f"it lacks the tensor {name!r}")
+        return self._tensors[name]
+
+    def _take(self, name: str, shape: tuple[int, ...], formats: Collection[str]) -> Stored:
+        tensor = self._find(name)
+        if tensor.shape != shape:
+            raise ModelFileError(f"its tensor {tensor.name!r} has shape {tensor.shape}, and its settings imply {shape}")
+        if tensor.format not in formats:
+            raise ModelFileError(f"its tensor {tensor.name!r} is {tensor.format}, and not one of {', '.join(formats)}")
+        self._unused.pop(name, None)
+        return tensor
+
+    def rows(self, name: str) -> int:
+        return max(1, self._find(f"{name}.weight").shape[0])
+
+    def vector(self, name: str, size: int) -> NDArray[np.float32]:
+        tensor = self._take(name, (size,), PLAIN_FLOATS)
+        self.held[name] = Held((size,), floats := as_floats(tensor.parts[0][0], tensor.format))
+        return floats
+
+    def matrix(self, name: str, *shape: int, role: str = "layer") -> Stack:
+        """`name.weight`, which may be a stack, with the factors of `name.scale`."""
+        tensor, scale = self._take(f"{name}.weight", shape, FORMATS), f"{name}.scale"
+        self._unused.pop(f"{name}.input_scale", None)  # for GPUs, which round activations to the weights' own format
+        scales = self.vector(scale, len(tensor.parts)).tolist() if scale in self else [1.0] * len(tensor.parts)
+        self.held[f"{name}.weight"] = Held(shape, matrices := self._storage.plan(tensor, role))
+        return Stack(matrices, scales)
+
+    def refuse_unused(self) -> None:
+        if self._unused:
+            names = ", ".join(repr(tensor.name) for tensor in self._unused.values())
+            raise ModelFileError(f"lanewise has no use for its tensor {names:.300}, so it would run wrongly")

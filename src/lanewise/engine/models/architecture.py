@@ -1,0 +1,48 @@
+"""`Architecture`: a `forward` function, and how to read the files of the models that have it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lanewise.engine.layers import Rows, Scope
+
+Values = dict[str, Any]
+
+COMMON_CONFIG: Values = {
+    "hidden_size": 4096,
+    "intermediate_size": 11_008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    "tie_word_embeddings": False,
+}
+EXPERTS_CONFIG: Values = {"num_local_experts": 8, "num_experts_per_tok": 2}
+FIXED_IN_GGUF: dict[str, Sequence[Any]] = {
+    "attention.causal": (True,),
+    "expert_group_count": (0, 1),
+    "nextn_predict_layers": (0,),
+}
+
+
+def _no_more(_: Values) -> Values:
+    return {}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str  # in a GGUF file
+    forward: Callable[[Scope], Rows]
+    # Each `model_type` of a config.json, with the settings that transformers reads for it, and their defaults.
+    model_types: dict[str, Values]
+    # The settings that llama.cpp reads and `forward` does not, with the values that make no difference.
+    fixed_in_gguf: Mapping[str, Sequence[Any]] = field(default_factory=FIXED_IN_GGUF.copy)
+    tensor_names: dict[str, str] = field(default_factory=dict)  # in safetensors, besides the common ones
+    settings_from_gguf: Callable[[Values], Values] = _no_more  # those that some converter leaves out, or renames
+    settings_from_config: Callable[[Values], Values] = _no_more  # those that are more than a renaming
+    activation: str = "silu"
+    activation_in_config: str = "hidden_act"
+    window_period: int = 0  # where the settings give none

@@ -1,0 +1,1 @@
+"""Requests, and the one scheduler that puts them all into shared passes."""

@@ -1,0 +1,158 @@
+"""`Generation`: a request to continue a prompt."""
+
+from array import array
+from collections.abc import Sequence
+from math import inf
+from typing import Literal, NamedTuple
+
+from lanewise.engine.graph.batch import draw
+from lanewise.engine.graph.network import Network
+from lanewise.engine.graph.rows import Rows
+from lanewise.engine.sampling import Sampler
+from lanewise.engine.sampling.options import Options
+from lanewise.engine.scheduling.request import Request
+from lanewise.runtime import address
+from lanewise.text import TextStream, Tokenizer
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class ContextError(ValueError):
+    """A prompt, or a prompt and its reply, is longer than the model's context.
+
+    From `generate_many`, `texts` has every reply, each as far as it went.
+    """
+
+    texts: Sequence[str] = ()
+
+
+class Generated(NamedTuple):
+    text: str  # that is now safe to show
+    token: int
+    log_probability: float
+
+
+class Ending(NamedTuple):
+    text: str  # that was held back
+    reason: FinishReason | None  # a failure has none
+    error: Exception | None = None
+
+
+class Drawing(Request):
+    """A request whose tokens a sampler extends."""
+
+    def __init__(self, prompt: list[int], logits: Rows, sampler: Sampler) -> None:
+        super().__init__(list(prompt), len(prompt) - 1, logits)
+        self.sampler, self.prompt_length = sampler, len(prompt)
+        self._history, self._copied = array("q"), 0  # the tokens and guesses, for the penalties
+        self._mask = 0
+
+    def draws(self, start: int, stop: int) -> list[bytes]:
+        self._history[self._copied :] = array("q", [*self.tokens[self._copied :], *self.guesses])
+        self._copied = len(self.tokens)
+        history, sampler = self._history.buffer_info()[0], self.sampler
+        lengths = range(start + 1, stop + 1)
+        return [draw(sampler.settings, history, n, sampler.random_bits(n), self._mask) for n in lengths]
+
+
+class Generation(Drawing):
+    """Its `events` only ever grow, and are the whole truth: all else follows from them. The first `Ending` counts."""
+
+    def __init__(self, prompt: list[int], options: Options, tokenizer: Tokenizer, logits: Rows, context: int) -> None:
+        super().__init__(prompt, logits, Sampler(options, logits.size, len(prompt)))
+        self._options, self._tokenizer, self._context = options, tokenizer, context
+        self._ends = frozenset() if options.ignore_eos else tokenizer.stops
+        self._most = inf if options.max_tokens is None else len(prompt) + options.max_tokens
+        self.events: list[Generated | Ending] = [Ending("", "length")] if options.max_tokens == 0 else []
+        self.pause_at = inf  # a count of events
+        self.first_turn_end = next((at for at, token in enumerate(prompt, 1) if at > 1 and token in tokenizer.stops), 0)
+        self.recover()
+
+    @property
+    def ending(self) -> Ending:
+        """Once it is done."""
+        return next(event for event in self.events if isinstance(event, Ending))
+
+    @property
+    def text(self) -> str:
+        """Likewise."""
+        return "".join(event.text for event in self.events[: self.events.index(self.ending) + 1])
+
+    @property
+    def is_paused(self) -> bool:
+        return len(self.events) >= self.pause_at
+
+    @property
+    def room_for_guesses(self) -> int:
+        """A grammar's mask depends on the token before, so it leaves none."""
+        return 0 if self._constraint else int(min(self._most - 1, self._context) - len(self.tokens))
+
+    def accept(self, network: Network, row: int, drawn: Sequence[tuple[int, float]]) -> int:
+        right = 0
+        for token, log_probability in drawn:
+            try:
+                self._extend(token, log_probability)
+            except ValueError as error:
+                self.fail(error)
+            if self.is_done or right == len(self.guesses) or token != self.guesses[right]:
+                break
+            right += 1
+        return right
+
+    def _extend(self, token: int, log_probability: float) -> None:
+        if token < 0:
+            count = len(self.tokens)
+            raise ValueError(f"the logits after {count} tokens are not finite: the model is damaged, or overflows")
+        event = Generated(self._follow(token), token, log_probability)
+        if token in self._ends or self._stream.stopped or (self._constraint and self._constraint.is_complete):
+            self._end(event, Ending(self._stream.finish(), "stop"))
+        elif len(self.tokens) >= self._most:
+            self._end(event, Ending(self._stream.finish(), "length"))
+        elif len(self.tokens) > self._context:
+            full = ContextError(f"the reply has filled the context of {self._context:,} tokens, and is not finished")
+            self._end(event, Ending(self._stream.finish(), "length", full))
+        else:
+            self.events.append(event)
+            self._find_mask()
+
+    def _follow(self, token: int) -> str:
+        self.first_output = len(self.tokens)
+        self.tokens.append(token)
+        if token in self._ends:
+            return ""
+        if self._constraint:
+            self._constraint.consume(token)
+        return self._stream.push(token)
+
+    def _find_mask(self) -> None:
+        if self._constraint:
+            try:
+                self._allowed = self._constraint.allowed(self.result.size)
+            except ValueError as error:
+                self.fail(error)
+            else:
+                self._mask = address(self._allowed)
+
+    def _end(self, *events: Generated | Ending) -> None:
+        self.events += events
+        self.is_done = True
+
+    def fail(self, error: Exception) -> None:
+        self._end(Ending(self._stream.finish(), None, error))
+
+    def cancel(self) -> None:
+        if not self.is_done:
+            self._end(Ending("", "cancelled"))
+
+    def recover(self) -> None:
+        del self.tokens[self.prompt_length :]
+        self.first_output, self._copied = self.prompt_length - 1, 0
+        self._stream = TextStream(self._tokenizer, stop=self._options.stop, after=self.tokens)
+        schema = self._options.schema
+        self._constraint = None if schema is None else self._tokenizer.constraint(schema)
+        for event in self.events:
+            if isinstance(event, Ending):
+                self.is_done = True
+                return
+            self._follow(event.token)
+        self._find_mask()

@@ -1,0 +1,73 @@
+"""`Request`: what the scheduler needs to know of any kind of work."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from lanewise.engine.graph.network import Network
+from lanewise.engine.graph.rows import Rows
+from lanewise.engine.state.sequence import SequenceState
+from lanewise.kernels.tokens import MOST_GUESSES
+
+
+class Draft(ABC):
+    """Guesses at one request's next tokens. All of a pass's are started before any is finished, so they can share."""
+
+    def __init__(self) -> None:
+        self.wanted = 3
+
+    @abstractmethod
+    def start(self, tokens: list[int], most: int) -> None:
+        """Asks for up to `most` tokens to follow these, which only ever grow from one call to the next."""
+
+    @abstractmethod
+    def finish(self) -> Sequence[int]: ...
+
+    def learn(self, guessed: int, right: int) -> None:
+        self.wanted = min(MOST_GUESSES, right + 2 if right == guessed else right + 1)
+
+
+class Request(ABC):
+    """Tokens to feed, of which those from `first_output` on give results. Its state can always be computed again."""
+
+    def __init__(self, tokens: list[int], first_output: int, result: Rows) -> None:
+        self.tokens, self.first_output, self.result = tokens, first_output, result
+        self.is_done = False
+        self.draft: Draft | None = None
+        self.guesses: Sequence[int] = ()  # to follow the tokens in the next pass
+        self.shares_state = True  # through the prefix cache
+        self.checkpoints: set[int] = set()  # lengths at which other requests may want to fork from it
+        self.first_turn_end = 0  # which is likely to be one
+        self.keeps_its_end = True  # and so is where it ends
+        self.cached_tokens: int | None = None  # that it did not have to feed, when it first ran
+        # The scheduler's own.
+        self.state: SequenceState | None = None  # while it runs
+        self.follows: tuple[Request, int] | None = None  # one that is feeding this many of the same tokens
+        self.last_pass = 0
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether it is far ahead of its reader."""
+        return False
+
+    @property
+    def room_for_guesses(self) -> int:
+        return 0
+
+    @abstractmethod
+    def draws(self, start: int, stop: int) -> list[bytes]:
+        """A `Draw` for the logits of each token in this range, which may run on into the guesses."""
+
+    @abstractmethod
+    def accept(self, network: Network, row: int, drawn: Sequence[tuple[int, float]]) -> int:
+        """Takes what those gave, from this row of the pass's outputs on. Returns how many guesses were right."""
+
+    @abstractmethod
+    def fail(self, error: Exception) -> None: ...
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """From any thread."""
+
+    @abstractmethod
+    def recover(self) -> None:
+        """Makes it whole, after an interrupt that may have come anywhere in `accept`."""

@@ -1,0 +1,150 @@
+"""Continuous batching: each pass serves every request that is under way, whichever thread it came from."""
+
+import os
+import weakref
+from collections.abc import Callable
+
+from lanewise.engine.graph.batch import Batch
+from lanewise.engine.graph.network import Network
+from lanewise.engine.scheduling.admission import Admission
+from lanewise.engine.scheduling.chunks import Chunk, add_guesses, next_chunks
+from lanewise.engine.scheduling.request import Request
+from lanewise.engine.scheduling.turns import Turns
+from lanewise.engine.state.arena import Arena
+
+
+class Scheduler:
+    """`limit` and `plenty` are the `Arena`'s."""
+
+    def __init__(self, network: Network, context: int, limit: int, plenty: int) -> None:
+        self.network, self.context, self._budget = network, context, (limit, plenty)
+        self.passes = self.tokens_fed = 0
+        self._requests: dict[Request, None] = {}  # in the order of their arrival
+        self._in_pass: list[Chunk] = []
+        self._turns, self._is_torn = Turns(), False
+        self._start_afresh()
+        _SCHEDULERS.add(self)
+
+    # These are for any thread.
+
+    def add(self, request: Request) -> None:
+        request.last_pass = self.passes
+        self._requests[request] = None
+
+    def run_until(self, is_ready: Callable[[], object]) -> None:
+        self._turns.run_until(is_ready, self._step)
+
+    def run_to_end(self, request: Request) -> None:
+        try:
+            self.run_until(lambda: request.is_done)
+        finally:
+            self.cancel(request)
+
+    def cancel(self, request: Request) -> None:
+        if request.is_done:
+            return
+        request.cancel()
+        if (chunks := self._in_pass) and all(chunk.request.is_done for chunk in chunks):
+            self.network.stop()
+        self._turns.wake_those_ready()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._turns.lock.locked()
+
+    # The rest are for the thread whose turn it is.
+
+    def _step(self) -> None:
+        """An exception such as Ctrl-C can come anywhere, so while the books are being changed they count as torn."""
+        if self._is_torn:
+            self._start_afresh()
+        self._is_torn = True
+        self._retire()
+        if len(self._requests) > len(self.admission.running):
+            self.admission.admit([request for request in list(self._requests) if not request.state])
+        chunks = next_chunks(self.admission.running, self.network.largest)
+        self._is_torn = False
+        add_guesses(chunks, self.network.largest)
+        self._is_torn = True
+        while not self._reserve(chunks):
+            self._make_room(chunks)
+        self._is_torn = False
+        if chunks and self._forward(chunks):
+            self._is_torn = True
+            self._commit(chunks)
+            self._retire()
+            self._is_torn = False
+
+    def _start_afresh(self) -> None:
+        """Drops all state, which is then computed again."""
+        self.admission = Admission(self.network.graph.layout, Arena(*self._budget), self.network.largest.sequences)
+        for request in list(self._requests):
+            request.state = request.follows = None
+            request.recover()
+        self._is_torn = False
+
+    def _retire(self) -> None:
+        for request in list(self._requests):
+            if request.state and (request.is_done or request.is_paused):
+                self.admission.release(request)
+            if request.is_done and not request.state:
+                del self._requests[request]
+
+    def _reserve(self, chunks: list[Chunk]) -> bool:
+        try:
+            for request, state, count in chunks:
+                state.reserve(count + len(request.guesses))
+        except MemoryError:
+            return False
+        return True
+
+    def _make_room(self, chunks: list[Chunk]) -> None:
+        """The latest to arrive gives way, so the earliest always gets on."""
+        latest = next(request for request in reversed(list(self._requests)) if request.state)
+        if len(self.admission.running) == 1:
+            if latest.guesses or chunks[0].count > 1:
+                latest.guesses, chunks[0] = (), chunks[0]._replace(count=1)
+                return
+            self.admission.refuse(latest)
+        self.admission.preempt(latest)
+        chunks[:] = (chunk for chunk in chunks if chunk.request is not latest)
+
+    def _forward(self, chunks: list[Chunk]) -> bool:
+        batch = Batch()
+        for request, state, count in chunks:
+            stop, guesses = state.length + count, request.guesses
+            draws = request.draws(request.first_output, stop + len(guesses)) if stop > request.first_output else ()
+            batch.add(state, [*request.tokens[state.length : stop], *guesses], count, draws)
+        try:
+            self._in_pass = chunks
+            return self.network.forward(batch, chunks[0].request.result)
+        finally:
+            self._in_pass = []
+
+    def _commit(self, chunks: list[Chunk]) -> None:
+        self.passes += 1
+        row = 0
+        for request, state, count in chunks:
+            guessed, right = len(request.guesses), 0
+            if (outputs := state.length + count + guessed - request.first_output) > 0:
+                if not request.is_done:
+                    right = request.accept(self.network, row, self.network.drawn(row, outputs))
+                row += outputs
+            state.commit(request.tokens, count, right)
+            if state.length in request.checkpoints:
+                state.checkpoint(request.tokens)
+            if guessed and request.draft:
+                request.draft.learn(guessed, right)
+            request.last_pass = self.passes
+            self.tokens_fed += count + guessed
+
+    @staticmethod
+    def _after_fork() -> None:
+        """The thread that was running a pass is not in the child."""
+        for scheduler in _SCHEDULERS:
+            scheduler._turns, scheduler._in_pass = Turns(), []
+
+
+_SCHEDULERS = weakref.WeakSet[Scheduler]()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Scheduler._after_fork)

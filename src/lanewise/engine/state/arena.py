@@ -1,0 +1,74 @@
+"""The memory for all of a model's sequences, inside a budget."""
+
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.runtime import address, fresh_pages
+
+
+class Page:
+    """Keys and values, or a recurrent state. Python counts its references, and the last to go gives its memory back."""
+
+    __slots__ = "__weakref__", "address", "blocks", "filled", "is_open", "memory"
+
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        self.memory, self.address = memory, address(memory)
+        self.blocks: list[object] = []  # of the prefix cache, which last as long as a page of theirs does
+        self.filled = 0  # positions that the prefix cache offers, and that must not be overwritten
+        self.is_open = True  # whether a sequence may be writing to it
+
+
+class _Lease(weakref.ref[Page]):
+    memory: NDArray[np.uint8]
+
+
+class Arena:
+    """It never takes more than `limit` bytes. Pages that are only kept in case give way once it has `plenty`."""
+
+    def __init__(self, limit: int, plenty: int) -> None:
+        self.limit, self.plenty, self.nbytes = limit, plenty, 0
+        self._leases: set[_Lease] = set()
+        self._ended: list[_Lease] = []
+        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size
+        self._kept: OrderedDict[Page, None] = OrderedDict()  # the least recently used first
+
+    def keep(self, pages: Iterable[Page]) -> None:
+        """Until the room is needed. The last of them is the last to go."""
+        for page in pages:
+            self._kept[page] = None
+            self._kept.move_to_end(page)
+
+    def allocate(self, size: int) -> Page:
+        """Raises `MemoryError` if running sequences hold too much."""
+        self._make_room(size)
+        if self._free[size]:
+            memory = self._free[size].pop()
+        elif self.nbytes + size <= self.limit:
+            memory = fresh_pages(size)
+            self.nbytes += size
+        else:
+            raise MemoryError(f"the cache has reached its limit of {self.limit:,} bytes")
+        page = Page(memory)
+        lease = _Lease(page, self._ended.append)  # a callback with no Python in it cannot swallow a Ctrl-C
+        lease.memory = memory
+        self._leases.add(lease)
+        return page
+
+    def _make_room(self, size: int) -> None:
+        while True:
+            while self._ended:
+                lease = self._ended.pop()
+                self._leases.remove(lease)
+                self._free[len(lease.memory)].append(lease.memory)
+            if self._free[size] or self.nbytes + size <= self.plenty:
+                return
+            if other_size := next((each for each in self._free.values() if each), None):
+                self.nbytes -= len(other_size.pop())
+            elif self._kept:
+                self._kept.popitem(last=False)
+            else:
+                return
