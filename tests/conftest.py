@@ -3,6 +3,7 @@ import io
 import os
 import subprocess
 import sys
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import lanewise as lw
 from lanewise.cli import main
 from lanewise.compiler.targets import usable_targets
+from lanewise.engine.scheduling.scheduler import Scheduler
 from lanewise.gates.speed import bench, timing
 from lanewise.gates.weights import SAMPLE
 
@@ -76,6 +78,25 @@ def changed(tmp_path):
 @pytest.fixture
 def model(tiny_file):
     return lw.load(tiny_file("llama", "Q8_0"))
+
+
+class Fed(NamedTuple):
+    fed: int
+    guessed: int
+    request: object
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """For each forward pass, what each request fed."""
+    seen, forward = [], Scheduler._forward
+
+    def watched(self, chunks):
+        seen.append([Fed(count, len(request.guesses), id(request)) for request, _, count in chunks])
+        return forward(self, chunks)
+
+    monkeypatch.setattr(Scheduler, "_forward", watched)
+    return seen
 
 
 @pytest.fixture

@@ -78,3 +78,17 @@ def test_a_filled_cache_on_a_read_only_file_system_still_serves(tmp_path, monkey
     cache.cached("a", lambda: b"from the image")
     monkeypatch.setattr(os, "access", lambda *_: False)
     assert cache.cached("a", lambda: b"compiled") == b"from the image"
+
+
+@pytest.mark.parametrize("function", ["find_source", "update_source"])
+def test_a_hub_name_is_looked_for_in_the_temporary_folder(python, function, tmp_path):
+    code = f"""
+import os
+for name in "HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME": os.environ.pop(name, None)
+from lanewise.files import sources
+try: sources.{function}("owner/absent")
+except OSError:
+    from huggingface_hub import constants
+    print(constants.HF_HUB_CACHE)
+"""
+    assert python(code, HOME=os.devnull, TMPDIR=str(tmp_path), HF_HUB_OFFLINE="1").startswith(str(tmp_path))

@@ -155,7 +155,7 @@ def test_a_kernel_loads_where_free_pages_are_gigabytes_apart(python):
 import mmap
 from lanewise.compiler import llvm
 from lanewise.compiler.targets import PORTABLE
-from lanewise.kernels.gated import gated_product
+from lanewise.kernels.epilogue import gated_product
 object_file, machine = gated_product.object_file(PORTABLE, "silu"), PORTABLE.machine
 plugs = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(5000)]
 walls = [(mmap.mmap(-1, (3 << 30) + mmap.PAGESIZE, mmap.MAP_PRIVATE, 0), mmap.mmap(-1, 2 << 20)) for _ in range(3)]

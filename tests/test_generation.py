@@ -6,13 +6,8 @@ import platform
 import numpy as np
 import pytest
 import tiny
-from lanewise.engine.generation.sampling import Sampler
-from lanewise.engine.network import Network
 
 import lanewise as lw
-from lanewise.compiler.targets import choose_target
-from lanewise.engine.sampling.options import Options
-from lanewise.runtime import Plan, plan
 from lanewise.text import tokenizer
 
 HELLO = [{"role": "user", "content": "Hello world"}]
@@ -34,19 +29,6 @@ def greedy(model, tokens, count):
 def endless(model):
     model.tokenizer.stops = frozenset()
     return model
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """For each forward pass, the count of tokens that each sequence fed."""
-    seen, forward = [], Network.forward
-
-    def watched(self, feeds, *rest):
-        seen.append([len(feed.tokens) for feed in feeds])
-        return forward(self, feeds, *rest)
-
-    monkeypatch.setattr(Network, "forward", watched)
-    return seen
 
 
 def test_greedy_text_follows_the_logits(endless):
@@ -72,7 +54,7 @@ def test_a_conversation_feeds_only_what_is_new(model, passes):
     later = [*HELLO, {"role": "assistant", "content": answer}, {"role": "user", "content": "and the"}]
     passes.clear()
     second = "".join(model.chat(later, max_tokens=5))
-    assert passes[0][0] <= len(model.tokenize_chat(later)) - len(model.tokenize_chat(HELLO))
+    assert passes[0][0].fed <= len(model.tokenize_chat(later)) - len(model.tokenize_chat(HELLO))
     assert second == "".join(lw.load(model.source).chat(later, max_tokens=5))
 
 
@@ -88,23 +70,23 @@ def test_many_prompts_give_what_each_gives_alone(model, options, passes, rng):
     prompts = ["Hello", HELLO, *(rng.integers(0, 298, length) for length in (1, 200, 70, 3, 64, 9))]
     expected = [text(model, prompt, max_tokens=25, **options) for prompt in prompts]
     passes.clear()
-    assert model.generate_many(prompts, batch=3, max_tokens=25, **options) == expected
+    assert lw.load(model.source).generate_many(prompts, batch=3, max_tokens=25, **options) == expected
     assert max(map(len, passes)) == 3
-    assert any(min(counts) == 1 < max(counts) for counts in passes), "a prompt joins while others generate"
+    assert any(min(chunks).fed == 1 < max(chunks).fed for chunks in passes), "a prompt joins while others generate"
     assert model.generate_many([]) == []
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.3, "seed": 1, "repetition_penalty": 1.05}])
-def test_speculation_changes_only_the_number_of_passes(endless, options, tiny_file, monkeypatch):
-    prompt, counts, forward = [5, 6, 7, 8] * 3, [], endless._network.forward
-    monkeypatch.setattr(endless._network, "forward", lambda feeds: counts.append(feeds) or forward(feeds))
+def test_speculation_changes_only_the_number_of_passes(endless, options, tiny_file, passes):
+    prompt = [5, 6, 7, 8] * 3
     expected, used = text(endless, prompt, max_tokens=300, **options), {}
     drafts = {"lookup": "lookup", "good": lw.load(tiny_file("llama")), "bad": lw.load(tiny_file("qwen3"), context=40)}
     for name, draft in drafts.items():
-        counts.clear()
+        before = endless._scheduler.passes
+        passes.clear()
         assert text(endless, prompt, max_tokens=300, draft=draft, **options) == expected
-        used[name] = len(counts)
-        assert any(feeds[0].outputs > 1 for feeds in counts), "it guessed"
+        used[name] = endless._scheduler.passes - before
+        assert any(chunks[0].guessed for chunks in passes), "it guessed"
         assert endless.generate_many([prompt] * 3, max_tokens=300, draft=draft, **options) == [expected] * 3
     assert used["good"] < 150 < used["bad"]
 
@@ -125,53 +107,6 @@ def test_passing_the_context_is_an_error_after_the_text(tiny_file):
     assert caught.value.texts == [text(model, [2], max_tokens=10), whole]
 
 
-def test_the_model_works_after_an_interrupt_inside_a_pass(endless, monkeypatch):
-    monkeypatch.setattr(plan, "_WORK_BETWEEN_RETURNS", 100_000)
-    prompt, run, calls = list(range(200)), Plan.run, []
-    expected = text(lw.load(endless.source), prompt, max_tokens=3)
-
-    def interrupted(self, *arguments):
-        calls.append(self._parts)
-        if len(calls) < 2:
-            return run(self, *arguments)
-        self._parts = self._parts[: len(self._parts) // 2]
-        run(self, *arguments)
-        self._parts = calls[-1]
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Plan, "run", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            text(endless, prompt)
-    assert len(calls[-1]) > 4, "a pass comes back to Python as it goes"
-    assert text(endless, prompt, max_tokens=3) == expected
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, [0.1, 0.4, 0.05, 0.25, 0.2]),
-        ({"temperature": 0.5}, np.square([0.1, 0.4, 0.05, 0.25, 0.2])),
-        ({"top_k": 2}, [0, 0.4, 0, 0.25, 0]),
-        ({"top_p": 0.7}, [0, 0.4, 0, 0.25, 0.2]),
-        ({"top_k": 3, "top_p": 0.7}, [0, 0.4, 0, 0.25, 0]),
-        ({"top_p": 0}, [0, 1, 0, 0, 0]),
-        ({"min_p": 0.2}, [0.1, 0.4, 0, 0.25, 0.2]),
-        ({"min_p": 0.55, "top_p": 0.99}, [0, 0.4, 0, 0.25, 0]),
-        ({"repetition_penalty": 2}, [0.1, 0.16, 0.05, 0.25, 0.2]),
-        ({"temperature": 1e-300}, [0, 1, 0, 0, 0]),
-    ],
-)
-def test_draws_have_the_right_distribution(options, expected):
-    logits, checked = np.log(np.float32([0.1, 0.4, 0.05, 0.25, 0.2])), {"temperature": 1} | options
-    draws = [
-        Sampler(Options(**checked, seed=seed), choose_target()).draw(logits.copy(), [1, 1]) for seed in range(4000)
-    ]
-    shares = np.bincount(draws, minlength=5) / len(draws)
-    np.testing.assert_allclose(shares, np.divide(expected, sum(expected)), atol=0.025)
-    assert np.array_equal(shares > 0, np.greater(expected, 0))
-
-
 def test_a_seed_repeats_and_no_seed_does_not(endless):
     texts = [text(endless, "Hello", max_tokens=40, temperature=2, seed=seed) for seed in (1, 1, 2, None, None)]
     assert texts[0] == texts[1] and len(set(texts)) == 4
@@ -190,6 +125,13 @@ def test_a_seed_repeats_and_no_seed_does_not(endless):
         ("a", {"temperature": float("nan")}, ValueError, "temperature"),
         ("a", {"top_p": 1.5}, ValueError, "top_p must be from 0 to 1"),
         ("a", {"max_tokens": 2.5}, TypeError, "max_tokens must be an integer"),
+        ("a", {"logit_bias": {301: 1}}, ValueError, "token 301 is outside"),
+        ("a", {"logit_bias": {"one": 1}}, TypeError, "token id in logit_bias"),
+        ("a", {"logit_bias": {1: float("nan")}}, ValueError, "value in logit_bias"),
+        ("a", {"logit_bias": [1]}, TypeError, "logit_bias must be a dict"),
+        ("a", {"presence_penalty": "1"}, TypeError, "presence_penalty must be a number"),
+        ("a", {"ignore_eos": "no"}, TypeError, "ignore_eos must be"),
+        ("a", {"ignore_eos": True, "schema": {}}, ValueError, "cannot go with a schema"),
         ("a", {"stop": [""]}, ValueError, "cannot be empty"),
         ("a", {"stop": [301]}, ValueError, "token 301 is outside"),
         ("a", {"stop": [1.5]}, TypeError, "a str or a token id"),
@@ -213,18 +155,6 @@ def test_each_request_has_its_own_options_and_fails_alone(model):
     outcomes = list(model.generate_each(iter(requests), batch=2))
     assert [type(outcome.error) for outcome in outcomes] == [ValueError, type(None)] * 2 + [ValueError]
     assert [outcomes[i].text for i in (1, 3)] == [text(model, requests[i][0], **requests[i][1]) for i in (1, 3)]
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"), [({}, {5, 1023, 1024, 4999}), ({"top_k": 3}, {5, 1023, 1024}), ({"top_p": 0.4}, {5, 1023})]
-)
-def test_ties_in_a_large_vocabulary_go_to_the_lower_ids(options, expected):
-    logits = np.full(5000, -100, np.float32)
-    logits[[5, 1023, 1024, 4999]] = 0
-    sampler = Sampler(Options(temperature=1, seed=0, **options), choose_target())
-    draws = [sampler.draw(logits.copy(), [0] * position) for position in range(600)]
-    assert set(draws) == expected
-    assert min(map(draws.count, expected)) > 0.75 * 600 / len(expected)
 
 
 VAST = "a b " * 10**6

@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 import lanewise as lw
-from lanewise.engine import storage
+from lanewise.engine.loading import storage
 from lanewise.gates.weights import random_weights
 
 TOKENS = list(range(40))

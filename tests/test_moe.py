@@ -6,7 +6,6 @@ from exact import round_to_float32
 
 import lanewise as lw
 from lanewise.gates.weights import random_weights
-from lanewise.ops import mixture
 
 EXPERTS, COLS, HIDDEN, ROWS = 6, 512, 256, 21
 
@@ -43,7 +42,7 @@ def test_it_is_each_experts_result_added_by_fma_in_slot_order(formats, layout, t
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize("most_slots", [8192, 100])
 def test_a_batch_has_the_bits_of_its_tokens_alone(threads, most_slots, rng, monkeypatch):
-    monkeypatch.setattr(mixture, "_MOST_SLOTS", most_slots)
+    monkeypatch.setattr("lanewise.ops.moe._MOST_SLOTS", most_slots)
     matrices, (x, experts, weights) = stacks(["Q4_K"] * 3, rng), inputs(150, 2, rng)
     experts[:, 0], experts[experts == 4] = 1, 0  # one expert fills several tiles, and one has no token
     alone = [lw.moe(x[t], *matrices, experts[t], weights[t], threads=1) for t in range(150)]

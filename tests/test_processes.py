@@ -91,7 +91,7 @@ def test_ctrl_c_at_any_line_leaves_the_model_working(tiny_file):
 
     expected, before = [*map(reply, prompts)], sys.gettrace()
     for lines in range(0, 10**6, 7):
-        model._spare.clear()
+        model._scheduler._start_afresh()
         reply(prompts[0])
         left = lines
         try:

@@ -98,7 +98,6 @@ def test_any_type_of_number_means_what_it_says(tiny_file, options):
     plain = {name: int(value) if name == "top_k" else float(value) for name, value in options.items()}
     texts = []
     for each in options, plain:
-        lw.engine.softmax._plan.cache_clear()  # whose keys are equal for equal numbers
         texts.append(lw.load(tiny_file("llama")).generate_many(["Hello"], max_tokens=30, seed=1, **each))
     assert texts[0] == texts[1]
 

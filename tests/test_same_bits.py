@@ -1,38 +1,31 @@
 """The numeric contract, for whole models."""
 
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 
 import numpy as np
 import pytest
 import tiny
-from lanewise.engine.network import Feed
 
 import lanewise as lw
+from lanewise.engine.loading import assembly
 from lanewise.runtime import plan
 
 MODELS = [("llama", "Q8_0"), ("llama_tied", None), ("gemma3", "Q4_0"), ("qwen3moe", "Q8_0")]
-TOKENS = np.random.default_rng(1).integers(0, 301, 150).tolist()
+TOKENS = np.random.default_rng(1).integers(0, 301, 500).tolist()
 
 
 @pytest.fixture(autouse=True)
 def _threads_share_even_small_steps(monkeypatch):
-    monkeypatch.setattr(plan, "_WORK_FOR_A_THREAD", 1)
-
-
-def in_pieces(model, tokens, size):
-    network, history = model._network, model._network.new_history()
-    pieces = [tokens[first : first + size] for first in range(0, len(tokens), size)]
-    return np.concatenate([network.forward([Feed(history, piece, len(piece))]) for piece in pieces])
+    monkeypatch.setattr(plan, "WORK_FOR_A_THREAD", 1)
 
 
 @pytest.mark.parametrize(("name", "format"), MODELS)
-def test_any_pieces_on_any_threads(name, format, tiny_file):
+def test_any_pieces_on_any_threads(name, format, tiny_file, monkeypatch):
+    """Small pieces on many threads split the context into its segments."""
     expected = lw.load(tiny_file(name, format), threads=1).logits(TOKENS).tobytes()
-    for threads in 1, 2, 3, 7:
-        model = lw.load(tiny_file(name, format), threads=threads)
-        for size in 1, 5, 17, 150:
-            assert in_pieces(model, TOKENS, size).tobytes() == expected
+    for threads, size in (1, 1), (2, 1), (2, 17), (3, 5), (3, 150), (7, 5), (7, 500):
+        monkeypatch.setattr(assembly, "pass_size", lambda *_: size)
+        assert lw.load(tiny_file(name, format), threads=threads).logits(TOKENS).tobytes() == expected
 
 
 @pytest.mark.parametrize(("name", "format"), MODELS)
@@ -44,15 +37,15 @@ def test_any_target_and_layout(name, format, target, tiny_file):
 
 @pytest.mark.parametrize(("name", "format"), MODELS)
 def test_alone_or_in_a_batch(name, format, tiny_file, rng):
-    model = lw.load(tiny_file(name, format))
-    texts = [rng.integers(0, 301, 90).tolist() for _ in range(4)]
-    expected, histories = [model.logits(text) for text in texts], [model._network.new_history() for _ in texts]
-    cuts = [pairwise([0, *np.sort(rng.choice(range(1, 90), 11, replace=False)).tolist(), 90]) for _ in texts]
-    for ranges in zip(*cuts, strict=True):
-        outputs = [int(rng.integers(stop - start + 1)) for start, stop in ranges]
-        feeds = [Feed(h, text[a:b], n) for h, text, (a, b), n in zip(histories, texts, ranges, outputs, strict=True)]
-        wanted = [rows[stop - n : stop] for rows, (_, stop), n in zip(expected, ranges, outputs, strict=True)]
-        assert model._network.forward(feeds).tobytes() == np.concatenate(wanted).tobytes()
+    """They share none, some or all of their pages with their neighbours."""
+    shared = 0, 70, 130, 130, 300, 300, 440
+    texts = [TOKENS[:length] + rng.integers(0, 301, rng.integers(2, 60)).tolist() for length in shared]
+    requests = [(text, len(text) - int(rng.integers(1, 4))) for text in texts]
+    expected = [lw.load(tiny_file(name, format), threads=1).log_probabilities(*each).tobytes() for each in requests]
+    for threads in 1, 2, 7:
+        model = lw.load(tiny_file(name, format), threads=threads)
+        for _ in "cold", "cached":
+            assert [scores.tobytes() for scores in model.score_each(requests)] == expected
 
 
 @pytest.mark.parametrize("spoiler", [np.nan, np.inf])

@@ -2,6 +2,7 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +10,14 @@ import pytest
 import lanewise as lw
 from lanewise.compiler import I64, Kernel, Pointer, Value, forever, loop
 from lanewise.compiler.targets import PORTABLE
+from lanewise.compiler.targets.neon import Atomics
+from lanewise.gates.verify.instructions import instructions
+from lanewise.gates.verify.objects import read_object
 from lanewise.gates.weights import random_weights
-from lanewise.runtime import Input, Plan, Step, address
+from lanewise.runtime import Axis, Input, Plan, Step, Workspace, address, aligned_bytes, derive
+from lanewise.runtime.dispatch import serve
+from lanewise.runtime.plan import _runner
+from lanewise.runtime.pool import Pool
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's affinity, cgroups or fork")
 HEAVY = 1 << 24
@@ -106,3 +113,47 @@ def test_the_environment_sets_the_default(python):
     assert python(code, LANEWISE_THREADS="5") == "5"
     assert "LANEWISE_THREADS must be a whole number" in python(code, LANEWISE_THREADS="many")
     assert 1 <= int(python(code)) <= os.cpu_count()
+
+
+def test_a_kernels_arguments_are_checked_by_name_and_kind():
+    with pytest.raises(TypeError, match="meet takes arrived, expected, and was given arrived, expect"):
+        meet.bind(PORTABLE, arrived=0, expect=1)
+    with pytest.raises(TypeError, match="expected of meet is an integer"):
+        meet.bind(PORTABLE, arrived=0, expected=1.0)
+    assert meet.bind(PORTABLE, expected=2, arrived=8).arguments == [8, 2]
+
+
+def test_one_plan_serves_any_shape():
+    visits, count = np.zeros(100, np.int64), Axis(0)
+    plan = Plan([Step(count_visits.bind(PORTABLE, visits=Input(0)), derive(min, count * 3, 100), HEAVY)], inputs=1)
+    for size in 0, 5, 50:
+        assert plan.run_in(Workspace(aligned_bytes, 0), 3, [address(visits)], (size,))
+    assert visits.tolist() == [2] * 15 + [1] * 85
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_stop_word_skips_the_rest_of_a_run_and_no_more(threads):
+    arrived, visits, workspace = np.zeros(1, np.int64), np.zeros(100, np.int64), Workspace(aligned_bytes, 0)
+    waiting = Step(meet.bind(PORTABLE, arrived=address(arrived), expected=2), 1, 1)
+    plan = Plan([waiting, Step(count_visits.bind(PORTABLE, visits=address(visits)), 100, HEAVY)])
+    with ThreadPoolExecutor(1) as other:
+        has_finished = other.submit(plan.run_in, workspace, threads, (), ())
+        while not arrived[0]:
+            pass
+        workspace.stop()
+        arrived[0] = 2
+    assert not has_finished.result() and not visits.any()
+    assert plan.run_in(workspace, threads, (), ()) and visits.all()
+
+
+def test_a_step_ends_even_if_no_worker_comes():
+    """With 40 ranks, some lie in neither the caller's row nor its column."""
+    visits, team = np.zeros(4000, np.int64), SimpleNamespace(pool=Pool(), run=lambda _, arguments: _runner()(arguments))
+    team.pool.seat_guests()
+    Plan([Step(count_visits.bind(PORTABLE, visits=address(visits)), 4000, HEAVY)] * 2).run(40, team=team)
+    assert (visits == 2).all()
+
+
+def test_the_pool_uses_lse_atomics_on_arm():
+    listing = [text for text, _ in instructions(read_object(serve.object_file(Atomics())).code, is_x86=False)]
+    assert any(text.startswith("casal") for text in listing) and not any("xr " in text for text in listing)

@@ -18,7 +18,7 @@ from torch import nn
 
 import lanewise as lw
 from lanewise.integrations.torch import team
-from lanewise.runtime import scheduler
+from lanewise.runtime import dispatch
 from lanewise.runtime.pool import POOL
 from lanewise.torch import Embedding, Experts, Linear, from_gguf, quantize_
 
@@ -168,10 +168,7 @@ def test_work_goes_to_pytorchs_threads_and_not_to_our_pool(monkeypatch):
     layer, x = Linear(matrix(2048, 1024)), torch.randn(9, 1024)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     POOL.grow(2)
-    steps = [
-        ctypes.c_int64.from_address(pool.address + scheduler.SEATS + scheduler.STEP)
-        for pool in (POOL, team._find_team().pool)
-    ]
+    steps = [ctypes.c_int64.from_address(pool.address + dispatch.STEP) for pool in (POOL, team._find_team().pool)]
     steps[0].value = steps[1].value = 0
     layer(x)
     assert not steps[0].value and steps[1].value

@@ -20,7 +20,8 @@ def triple(architecture: str | None = None) -> str:
 @cache
 def usable_features() -> frozenset[str]:
     if triple().startswith("aarch64"):
-        return frozenset({"neon", "dotprod"} if _has_arm_dot_product() else {"neon"})
+        # LSE is compulsory from Armv8.1, and the dot products came after that.
+        return frozenset({"neon", "dotprod", "lse"} if _has_arm_dot_product() else {"neon"})
     # LLVM reads CPUID and XCR0, so a feature that the OS or a hypervisor has switched off is left out.
     return frozenset(name for name, usable in llvm.binding().get_host_cpu_features().items() if usable)
 

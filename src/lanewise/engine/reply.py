@@ -1,5 +1,6 @@
 """`Reply`: what `generate` and `chat` return."""
 
+import weakref
 from collections.abc import Sequence
 from itertools import takewhile
 from math import inf
@@ -27,12 +28,10 @@ class Reply:
         self._scheduler, self._request = scheduler, request
         self._read, self._is_exhausted = 0, False
         self._is_wanted_whole = False
+        request.reader = weakref.ref(self)
 
     def __repr__(self) -> str:
         return f"<Reply, {len(self._generated())} tokens{'' if self._request.is_done else ' so far'}>"
-
-    def __del__(self) -> None:
-        self.cancel()
 
     def cancel(self) -> None:
         """From any thread. What has been generated stays."""

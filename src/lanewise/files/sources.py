@@ -10,6 +10,7 @@ from lanewise.files.choosing import CONFIG, TOKENIZER_FILES, choose, is_gguf, sh
 from lanewise.files.errors import ModelFileError
 from lanewise.files.folders import entries, files_in, followed, locate
 from lanewise.files.hub_cache import CachedRepo
+from lanewise.files.hub_client import prepare_hub_client
 from lanewise.files.hub_names import HubName, parse_hub_name
 
 __all__ = ["TOKENIZER_FILES", "Source", "find_source", "tokenizer_files", "update_source"]
@@ -31,6 +32,7 @@ def find_source(source: str | os.PathLike[str], revision: str | None = None, che
         return Source(_in_folder(path) if path.is_dir() else _from_file(path))
     if not isinstance(source, str) or not (name := parse_hub_name(source, revision)):
         raise FileNotFoundError(errno.ENOENT, "no such file or folder, nor a hub name such as owner/repo", str(source))
+    prepare_hub_client()
     cache = CachedRepo.of(name.repo)
     return _from_hub(name, cache.find(name) or _fetch(name, check, cache.commit_of(name)))
 
@@ -39,6 +41,7 @@ def update_source(source: str, revision: str | None = None, check: Check | None 
     """Makes a hub name mean what the hub has under it now."""
     if not (name := parse_hub_name(source, revision)):
         raise ValueError(f"{source} is not a hub name such as owner/repo")
+    prepare_hub_client()
     return _from_hub(name, _fetch(name, check))
 
 

@@ -1,5 +1,6 @@
 """Which requests hold state: those that fit in memory, and have no prefix to wait for."""
 
+from contextlib import suppress
 from operator import attrgetter
 
 from lanewise.engine.scheduling.request import Request
@@ -28,14 +29,17 @@ class Admission:
                 self._try_to_start(request)
 
     def _try_to_start(self, request: Request) -> None:
+        if self._layout.least_size(len(request.tokens)) > self.arena.limit:
+            request.fail(self._too_long(request))
+            return
         reusable = request.tokens[: request.first_output] if request.shares_state else []
         prefix = self._prefixes.longest(reusable)
         if self._find_leader(request, reusable, prefix.length):
             return
         seen = self._prefixes.seen(reusable)
-        try:
+        with suppress(MemoryError):
             request.state = self._fork(request, prefix)
-        except MemoryError:
+        if not request.state:
             if self.running:
                 self._is_full = True
             else:
@@ -84,19 +88,25 @@ class Admission:
         if request.shares_state and request.keeps_its_end:
             request.state.checkpoint(request.tokens)
         request.state.release()
+        if request.is_done:
+            self.arena.count_request()
         request.state, self._is_full = None, False
         self.running.remove(request)
 
     def preempt(self, request: Request) -> None:
         self.release(request)
-        self._is_full = bool(self.running)
+        self._is_full = True
 
     def refuse(self, request: Request) -> None:
-        """It has all the memory to itself, and that is not enough."""
+        """It has had all the memory to itself, and that was not enough."""
+        if request.state:
+            self.release(request)
+        self.arena.give_back()  # in case it was the OS that had no more
+        request.fail(self._too_long(request))
+
+    def _too_long(self, request: Request) -> MemoryError:
         count, limit = len(request.tokens), self.arena.limit
-        request.fail(
-            MemoryError(f"{count:,} tokens do not fit in the {limit:,} bytes that memory leaves for the cache")
-        )
+        return MemoryError(f"{count:,} tokens do not fit in memory: at most {limit:,} bytes are left for the cache")
 
 
 def _is_following(request: Request) -> bool:

@@ -1,5 +1,6 @@
 """`Request`: what the scheduler needs to know of any kind of work."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -32,6 +33,7 @@ class Request(ABC):
     def __init__(self, tokens: list[int], first_output: int, result: Rows) -> None:
         self.tokens, self.first_output, self.result = tokens, first_output, result
         self.is_done = False
+        self.reader: weakref.ref[object] | None = None  # if that is dropped, it is cancelled
         self.draft: Draft | None = None
         self.guesses: Sequence[int] = ()  # to follow the tokens in the next pass
         self.shares_state = True  # through the prefix cache

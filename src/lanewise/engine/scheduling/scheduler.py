@@ -50,7 +50,7 @@ class Scheduler:
 
     @property
     def is_busy(self) -> bool:
-        return self._turns.lock.locked()
+        return self._turns.is_taken
 
     # The rest are for the thread whose turn it is.
 
@@ -85,6 +85,8 @@ class Scheduler:
 
     def _retire(self) -> None:
         for request in list(self._requests):
+            if request.reader and request.reader() is None:
+                request.cancel()
             if request.state and (request.is_done or request.is_paused):
                 self.admission.release(request)
             if request.is_done and not request.state:
@@ -101,13 +103,13 @@ class Scheduler:
     def _make_room(self, chunks: list[Chunk]) -> None:
         """The latest to arrive gives way, so the earliest always gets on."""
         latest = next(request for request in reversed(list(self._requests)) if request.state)
-        if len(self.admission.running) == 1:
-            if latest.guesses or chunks[0].count > 1:
-                latest.guesses, chunks[0] = (), chunks[0]._replace(count=1)
-                return
+        if len(self.admission.running) > 1:
+            self.admission.preempt(latest)
+        elif latest.guesses or chunks[0].count > 1:
+            latest.guesses, chunks[0] = (), chunks[0]._replace(count=1)
+        else:
             self.admission.refuse(latest)
-        self.admission.preempt(latest)
-        chunks[:] = (chunk for chunk in chunks if chunk.request is not latest)
+        chunks[:] = (chunk for chunk in chunks if chunk.request.state)
 
     def _forward(self, chunks: list[Chunk]) -> bool:
         batch = Batch()

@@ -1,38 +1,45 @@
 """The scheduler has no thread. Whichever caller is waiting for something runs the next pass, for everyone."""
 
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 _LOOK_AGAIN = 0.1  # seconds: an interrupt can keep the runner from waking the others
+_RUNNER = "runner"
 
 
 class Turns:
-    """It uses only primitives that are written in C, which a Ctrl-C cannot leave half done."""
+    """A Ctrl-C can leave a lock held. So the turn is an entry in a dict, which is atomic, and says whose it is."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self._turn: dict[str, object] = {}
         self._sleepers: dict[SimpleQueue[None], Callable[[], object]] = {}
 
+    @property
+    def is_taken(self) -> bool:
+        return bool(self._turn)
+
     def run_until(self, is_ready: Callable[[], object], step: Callable[[], None]) -> None:
+        caller = object()
         try:
             while not is_ready():
-                if self.lock.locked():
+                if self._turn.setdefault(_RUNNER, caller) is not caller:
                     self._sleep(is_ready)
                     continue
-                with self.lock:
-                    if not is_ready():
-                        step()
-                self.wake_those_ready()
+                while not is_ready():
+                    step()
+                    self.wake_those_ready()
+                self._turn.clear()
         finally:
+            if self._turn.get(_RUNNER) is caller:
+                self._turn.clear()
             self._hand_over()
 
     def _sleep(self, is_ready: Callable[[], object]) -> None:
         bell = SimpleQueue[None]()
         try:
             self._sleepers[bell] = is_ready
-            if self.lock.locked() and not is_ready():
+            if self._turn and not is_ready():
                 with suppress(Empty):
                     bell.get(timeout=_LOOK_AGAIN)
         finally:
@@ -45,7 +52,7 @@ class Turns:
 
     def _hand_over(self) -> None:
         """This caller is leaving, so another must run the passes."""
-        if self._sleepers and not self.lock.locked():
+        if self._sleepers and not self._turn:
             for bell, is_ready in self._sleepers.copy().items():
                 if not is_ready():
                     bell.put(None)

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from lanewise.runtime import address, fresh_pages
 
+RECENT_REQUESTS = 128
+
 
 class Page:
     """Keys and values, or a recurrent state. Python counts its references, and the last to go gives its memory back."""
@@ -27,20 +29,31 @@ class _Lease(weakref.ref[Page]):
 
 
 class Arena:
-    """It never takes more than `limit` bytes. Pages that are only kept in case give way once it has `plenty`."""
+    """It never takes more than `limit` bytes. Pages that are only kept in case give way once it has `plenty`.
+
+    If that is less than the limit, the memory is not its own to fill. So they also go once they are no longer recent.
+    """
 
     def __init__(self, limit: int, plenty: int) -> None:
         self.limit, self.plenty, self.nbytes = limit, plenty, 0
+        self._requests_ended = 0
         self._leases: set[_Lease] = set()
         self._ended: list[_Lease] = []
         self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size
-        self._kept: OrderedDict[Page, None] = OrderedDict()  # the least recently used first
+        self._kept: OrderedDict[Page, int] = OrderedDict()  # with when they were last used, the oldest first
 
     def keep(self, pages: Iterable[Page]) -> None:
         """Until the room is needed. The last of them is the last to go."""
         for page in pages:
-            self._kept[page] = None
+            self._kept[page] = self._requests_ended
             self._kept.move_to_end(page)
+
+    def count_request(self) -> None:
+        """One has ended."""
+        self._requests_ended += 1
+        oldest = self._requests_ended - RECENT_REQUESTS if self.plenty < self.limit else 0
+        while self._kept and next(iter(self._kept.values())) < oldest:
+            self._kept.popitem(last=False)
 
     def allocate(self, size: int) -> Page:
         """Raises `MemoryError` if running sequences hold too much."""
@@ -58,12 +71,22 @@ class Arena:
         self._leases.add(lease)
         return page
 
+    def give_back(self) -> None:
+        """All that no sequence holds goes back to the OS."""
+        self._kept.clear()
+        self._collect()
+        self.nbytes -= sum(size * len(free) for size, free in self._free.items())
+        self._free.clear()
+
+    def _collect(self) -> None:
+        while self._ended:
+            lease = self._ended.pop()
+            self._leases.remove(lease)
+            self._free[len(lease.memory)].append(lease.memory)
+
     def _make_room(self, size: int) -> None:
         while True:
-            while self._ended:
-                lease = self._ended.pop()
-                self._leases.remove(lease)
-                self._free[len(lease.memory)].append(lease.memory)
+            self._collect()
             if self._free[size] or self.nbytes + size <= self.plenty:
                 return
             if other_size := next((each for each in self._free.values() if each), None):

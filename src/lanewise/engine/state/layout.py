@@ -42,6 +42,10 @@ class StateLayout:
         self.recurrent_size += divide_up(size, CACHE_LINE) * CACHE_LINE
         return offset
 
+    def least_size(self, tokens: int) -> int:
+        """The bytes that a sequence of this length cannot do without."""
+        return sum(divide_up(min(tokens, group.window), PAGE) * group.page_size for group in self.groups)
+
     def size_for(self, tokens: int, in_a_pass: int) -> int:
         """The most bytes that a sequence of this length holds at once."""
         total = 2 * self.recurrent_size  # a pass reads one state, and writes another
