@@ -34,13 +34,17 @@ class Case(NamedTuple):
 
 
 _YARN = tiny.VARIANTS["qwen2"]["rope_parameters"]
-_REFUSED = "qwen3moe_mixed"  # the converter takes no dense layer among mixtures
-CASES = {name: Case(name) for name in tiny.VARIANTS if name != _REFUSED} | {
+# llama.cpp takes no dense layer among mixtures, and no DeltaNet whose keys and values differ in size.
+_REFUSED = "qwen3moe_mixed", "qwen35_uneven"
+# It also adds this epsilon to the lengths of DeltaNet's keys, where transformers adds 1e-6, which real models have.
+_REAL_EPSILON = {"rms_norm_eps": 1e-6}
+CASES = {name: Case(name) for name in tiny.VARIANTS if name not in _REFUSED} | {
     "mistral": Case("mistral", lost={"sliding_window": None}),
     "qwen2_window": Case("qwen2_window", lost={"layer_types": ["full_attention"] * 3}),
     "gemma3_scalar": Case(
         "gemma3_scalar", lost={"query_pre_attn_scalar": 32, "layer_types": ["sliding_attention"] * 3}
     ),
+    "qwen35": Case("qwen35", _REAL_EPSILON, ["--no-mtp"]),
     "YaRN with attn_factor": Case("qwen3", {"rope_parameters": _YARN | {"attn_factor": 0.878}}),
     "no shared expert": Case("qwen3moe", {"shared_expert_intermediate_size": 0}),
     "fused attention": Case("qwen2", options=["--fuse-qkv"]),

@@ -26,7 +26,8 @@ def folder_with(change, name, folder):
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_the_defaults_are_those_of_transformers(model_type):
     config = transformers.AutoConfig.for_model(model_type).get_text_config()
-    derived = "rope_theta", "rope_local_base_freq", "sliding_window_pattern"
+    derived = "rope_theta", "rope_local_base_freq", "sliding_window_pattern", "full_attention_interval"
+    derived += ("partial_rotary_factor",)
     for name, default in MODEL_TYPES[model_type].model_types[model_type].items():
         if default is not None and name not in derived:
             assert default == getattr(type(config), name, getattr(config, name)), name
@@ -50,6 +51,10 @@ def test_the_defaults_are_those_of_transformers(model_type):
         ("qwen2", {"original_max_position_embeddings": 32}),
         ("qwen3moe", {"num_local_experts": None, "num_experts": 6, "shared_expert_intermediate_size": 0}),
         ("granitemoe", {"num_experts_per_tok": None, "attention_multiplier": 0.1, "sliding_window": 8}),
+        ("qwen35", {"layer_types": None, "rope_parameters": tiny.rope(), "sliding_window": 8}),
+        ("qwen35", {"rope_parameters": tiny.rope(), "partial_rotary_factor": 0.5}),
+        ("qwen35", {"rope_parameters": YARN | {"partial_rotary_factor": 0.75}, "partial_rotary_factor": 0.5}),
+        ("qwen35_uneven", {"rope_parameters": tiny.rope(partial_rotary_factor=1.0), "full_attention_interval": 3}),
         ("gemma3", {"attn_logit_softcapping": 1.0, "hidden_act": "silu"}),
     ],
     ids=str,
@@ -74,6 +79,9 @@ def test_a_config_means_what_it_does_to_transformers(name, change, tmp_path):
         ("llama", {"rope_parameters": 5}, "wrong type"),
         ("llama_tied", {"tie_word_embeddings": False}, "lacks the tensor 'lm_head.weight'"),
         ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ("qwen35", {"layer_types": ["sliding_attention"] * 4}, "recurrent_layers is 'sliding_attention'"),
+        ("qwen35", {"rope_parameters": tiny.rope(partial_rotary_factor=2.0)}, "dimension_count is 64"),
+        ("qwen35", {"linear_value_head_dim": "16"}, "linear_value_head_dim is '16'"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"rope_parameters": {"sliding_attention": YARN}}, "sliding_attention.rope_type is 'yarn'"),
     ],

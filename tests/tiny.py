@@ -56,6 +56,15 @@ GEMMA = {
     "tie_word_embeddings": True,
     "rope_parameters": {"full_attention": rope("linear", 50000.0, factor=8.0), "sliding_attention": rope(base=500.0)},
 }
+QWEN35 = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "rope_parameters": rope(partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True),
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
 
 
 def recipe(model_type, **settings):
@@ -85,6 +94,13 @@ VARIANTS = {
     "qwen3moe_mixed": recipe(
         "qwen3_moe", **QWEN_EXPERTS, norm_topk_prob=False, num_hidden_layers=3, mlp_only_layers=[1]
     ),
+    "qwen35": recipe("qwen3_5_text", **QWEN35),
+    "qwen35_uneven": recipe(
+        "qwen3_5_text",
+        **QWEN35 | {"linear_key_head_dim": 21, "linear_value_head_dim": 74, "linear_conv_kernel_dim": 3},
+        layer_types=["full_attention", "linear_attention", "full_attention", "linear_attention"],
+        attention_bias=True,
+    ),
     "granite": recipe("granite", **GRANITE, tie_word_embeddings=True),
     "granitemoe": recipe("granitemoe", **GRANITE, **EXPERTS),
     # A GGUF file implies that every sixth layer is a full one.
@@ -101,8 +117,9 @@ VARIANTS = {
     "wide": recipe("llama", hidden_size=256, intermediate_size=512),
 }
 # The converter drops the windows of Mistral and Qwen2, norm_topk_prob, and Gemma's query scale and layer types.
-# It refuses a dense layer among mixtures.
-IN_GGUF = [name for name in VARIANTS if name not in ("mistral", "qwen2_window", "qwen3moe_mixed", "gemma3_scalar")]
+# It refuses a dense layer among mixtures, and llama.cpp takes DeltaNet's keys and values to have one size.
+_NOT_IN_GGUF = "mistral", "qwen2_window", "qwen3moe_mixed", "gemma3_scalar", "qwen35_uneven"
+IN_GGUF = [name for name in VARIANTS if name not in _NOT_IN_GGUF]
 
 # Changes to a variant's GGUF settings, for the engine and for PyTorch alike. None removes one.
 HARMLESS = [
@@ -141,6 +158,7 @@ VISION_TOWER = {
 }
 
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+ARCHITECTURES |= {"qwen3_5_text": "qwen35"}
 LLAMA_LIKE = ("llama", "granite", "granitemoe")
 KEYS = {
     "num_hidden_layers": "block_count",
@@ -158,6 +176,10 @@ KEYS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
     "final_logit_softcapping": "final_logit_softcapping",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
 }
 NAMES = {
     "embed_tokens": "token_embd",
@@ -182,6 +204,24 @@ GEMMA_NAMES = NAMES | {
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
+OWN_NAMES = {"gemma3": GEMMA_NAMES, "qwen35": NAMES | {"post_attention_layernorm": "post_attention_norm"}}
+DELTA_NAMES = {
+    "in_proj_qkv.weight": "attn_qkv.weight",
+    "in_proj_z.weight": "attn_gate.weight",
+    "in_proj_b.weight": "ssm_beta.weight",
+    "in_proj_a.weight": "ssm_alpha.weight",
+    "conv1d.weight": "ssm_conv1d.weight",
+    "A_log": "ssm_a",
+    "dt_bias": "ssm_dt.bias",
+    "norm.weight": "ssm_norm.weight",
+    "out_proj.weight": "ssm_out.weight",
+}
+
+
+def adds_one(config, key):
+    """Whether the model adds 1 to this weight itself."""
+    is_centred = config.model_type.startswith(("gemma3", "qwen3_5"))
+    return is_centred and key.endswith("norm.weight") and "linear_attn" not in key
 
 
 @functools.cache
@@ -193,7 +233,9 @@ def reference(name):
         # Seeded by name, so that weights depend on neither torch's generator nor the order of the modules.
         noise = np.random.default_rng(zlib.crc32(f"{name} {key}".encode())).standard_normal(parameter.shape)
         if key.endswith("norm.weight"):
-            values = 0.25 * noise + (0 if config.model_type == "gemma3_text" else 1)  # Gemma adds the 1 itself
+            values = 0.25 * noise + (0 if adds_one(config, key) else 1)
+        elif key.endswith("A_log"):
+            values = 1.5 * noise - 3  # so that some heads remember for hundreds of tokens
         elif key.endswith("bias"):
             values = 0.3 * noise
         else:
@@ -256,6 +298,12 @@ def _settings(architecture, config):
         settings["attention.sliding_window"] = config["sliding_window"]
         settings["rope.freq_base_swa"] = rotation["sliding_attention"]["rope_theta"]
         rotation = rotation["full_attention"]
+    if "linear_value_head_dim" in config:
+        settings["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        settings["attention.recurrent_layers"] = [kind == "linear_attention" for kind in config["layer_types"]]
+        settings["full_attention_interval"] = 4
+        settings["rope.dimension_count"] = int(config["head_dim"] * rotation["partial_rotary_factor"])
+        settings["rope.dimension_sections"] = [*rotation["mrope_section"], 0]
     settings["rope.freq_base"] = rotation["rope_theta"]
     if rotation["rope_type"] in ("linear", "yarn"):
         settings["rope.scaling.type"] = rotation["rope_type"]
@@ -275,6 +323,9 @@ def _tensors(architecture, model):
         values, path = parameter.numpy(), key.split(".")
         block = f"blk.{path[2]}." if path[1] == "layers" else ""
         module, kind = path[-2:]
+        if part := key.partition("linear_attn.")[2]:
+            yield block + DELTA_NAMES[part], _delta_tensor(config, part, values)
+            continue
         if module == "experts":
             roles = kind.removesuffix("_proj").split("_")  # gate and up share a tensor
             for role, part in zip(roles, np.split(values, len(roles), axis=1), strict=True):
@@ -284,16 +335,28 @@ def _tensors(architecture, model):
             # These rotate neighbours in a GGUF file, where transformers pairs the halves of a head.
             heads = config.num_attention_heads if module == "q_proj" else config.num_key_value_heads
             values = values[np.arange(len(values)).reshape(heads, 2, -1).transpose(0, 2, 1).ravel()]
-        if architecture == "gemma3" and module.endswith("norm"):
+        if adds_one(config, key):
             values = values + 1
-        yield f"{block}{(GEMMA_NAMES if architecture == 'gemma3' else NAMES)[module]}.{kind}", values
+        yield f"{block}{OWN_NAMES.get(architecture, NAMES)[module]}.{kind}", values
+
+
+def _delta_tensor(config, part, values):
+    """In a GGUF file the value heads take the key heads in turn, where transformers has them in groups."""
+    if part == "norm.weight":
+        return values
+    values = -np.exp(values) if part == "A_log" else values[:, 0] if part == "conv1d.weight" else values
+    axis, keys, heads = int(part == "out_proj.weight"), config.linear_num_key_heads, config.linear_num_value_heads
+    order = np.arange(values.shape[axis])
+    of_values = order[-heads * config.linear_value_head_dim :]
+    of_values[:] = of_values.reshape(keys, heads // keys, -1).transpose(1, 0, 2).flatten()
+    return values.take(order, axis)
 
 
 def write_gguf(path, architecture, metadata, tensors, formats=None, **writer_options):
     """Writes the parts, and returns the path of the file or of its first shard.
 
     A tensor is a float32 array, or a pair of raw bytes (the last axis holding a row) and a format's name.
-    `formats` takes a matrix's name to a format, or to None for float32. Vectors always stay float32.
+    `formats` takes a matrix's name to a format, or to None for float32. Vectors and convolutions stay float32.
     """
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     for key, value in metadata.items():
@@ -303,7 +366,7 @@ def write_gguf(path, architecture, metadata, tensors, formats=None, **writer_opt
     for name, tensor in tensors.items():
         if isinstance(tensor, tuple):
             writer.add_tensor(name, tensor[0], raw_dtype=gguf.GGMLQuantizationType[tensor[1]])
-        elif formats and tensor.ndim > 1 and (format_name := formats(name)):
+        elif formats and tensor.ndim > 1 and "conv1d" not in name and (format_name := formats(name)):
             kind = gguf.GGMLQuantizationType[format_name]
             writer.add_tensor(name, gguf.quantize(tensor, kind), raw_dtype=kind)
         else:

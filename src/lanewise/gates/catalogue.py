@@ -10,7 +10,8 @@ from lanewise.kernels.activations.int8 import round_to_int8
 from lanewise.kernels.attention.attend import attend, merge_segments
 from lanewise.kernels.attention.heads import Heads
 from lanewise.kernels.attention.rotary import rotations
-from lanewise.kernels.attention.store import store_heads
+from lanewise.kernels.attention.store import Preparation, gate_heads, store_heads
+from lanewise.kernels.delta_net import DeltaHeads, scan
 from lanewise.kernels.dequantize import dequantize
 from lanewise.kernels.epilogue import Epilogue, gated_product
 from lanewise.kernels.expand import contract, expand
@@ -73,5 +74,7 @@ def engine_kernels() -> Iterator[tuple[Kernel, tuple[Hashable, ...]]]:
     heads = Heads(queries=4, keys=2, size=74)
     yield from ((project, (Epilogue(True, "gelu", True),)), (mix, (True,)), (choose_experts, (37, True)))
     yield from ((kernel, (heads,)) for kernel in (attend, merge_segments))
-    yield from ((store_heads, (heads, interleaved, not interleaved)) for interleaved in (False, True))
+    plain, gated = Preparation(74, True, False, False), Preparation(38, False, True, True)
+    yield from ((store_heads, (heads, plain)), (store_heads, (heads, gated)), (gate_heads, (heads, gated)))
+    yield scan, (DeltaHeads(keys=2, values=4, key_size=37, value_size=74, taps=4, tiled=True),)
     yield from ((kernel, (37,)) for kernel in (embed, gather, normalize, add_scaled, soft_cap, sample, rotations))

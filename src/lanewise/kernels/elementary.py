@@ -45,6 +45,20 @@ def silu(x: Value) -> Value:
     return x / (exp(-x) + 1.0)
 
 
+def sigmoid(x: Value) -> Value:
+    return select(x.equals(x), 1.0 / (exp(-x) + 1.0), x)  # which keeps a NaN
+
+
+def softplus(x: Value) -> Value:
+    """`log(1 + exp(x))`, from the series for `log((1 + ratio) / (1 - ratio))`. A NaN stays one."""
+    small = exp(minimum(x, -x))
+    ratio = small / (small + 2.0)
+    square, series = ratio * ratio, constant(x.type, 0)
+    for order in range(15, 0, -2):
+        series = series * square + 2 / order
+    return maximum(constant(x.type, 0), x) + series * ratio
+
+
 def gelu(x: Value) -> Value:
     """The tanh form."""
     return x / (exp(x * (x * x * 0.044715 + 1.0) * (-2 * sqrt(2 / pi))) + 1.0)

@@ -45,6 +45,10 @@ def _load(row: Pointer, first: Index, length: int) -> Value:
     return (row + 4 * first).load(F32[length])
 
 
+def dot(size: int, left: Pointer, right: Pointer) -> Value:
+    return _total(size, F32, lambda first, length: _load(left, first, length) * _load(right, first, length))
+
+
 def copy_row(size: int, x: Pointer, out: Pointer) -> None:
     for first, length in pieces(size, WIDTH):
         (out + 4 * first).store(_load(x, first, length))
@@ -59,8 +63,7 @@ def gather(target: Target, size: int, *, begin: Value, end: Value, tokens: Point
 
 def normalize_row(size: int, x: Pointer, weight: Pointer, epsilon: Value, out: Pointer) -> None:
     """RMS norm. `out` may be `x`."""
-    squares = _total(size, F32, lambda first, length: (piece := _load(x, first, length)) * piece)
-    factor = 1.0 / square_root(squares / size + epsilon)
+    factor = 1.0 / square_root(dot(size, x, x) / size + epsilon)
     for first, length in pieces(size, WIDTH):
         (out + 4 * first).store(_load(x, first, length) * factor * _load(weight, first, length))
 

@@ -2,6 +2,7 @@
 
 from lanewise.engine.graph.rows import Rows
 from lanewise.engine.layers.attention import attention, attention_heads, head_norms, sliding_window
+from lanewise.engine.layers.delta_net import delta_net
 from lanewise.engine.layers.embedding import embed, unembed
 from lanewise.engine.layers.feed_forward import feed_forward, mlp
 from lanewise.engine.layers.norm import rms_norm
@@ -10,6 +11,6 @@ from lanewise.engine.layers.scope import Scope
 
 __all__ = [
     "Rope", "Rows", "Scope",
-    "attention", "attention_heads", "embed", "feed_forward", "head_norms", "mlp", "rms_norm", "sliding_window",
-    "unembed",
+    "attention", "attention_heads", "delta_net", "embed", "feed_forward", "head_norms", "mlp", "rms_norm",
+    "sliding_window", "unembed",
 ]  # fmt: skip

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lanewise.engine.graph.recorder import CONTEXT, Recorder
 from lanewise.engine.graph.rows import Rows
-from lanewise.engine.layers.linear import linear
+from lanewise.engine.layers.linear import fused_or_separate, linear
 from lanewise.engine.layers.norm import norm_weight
 from lanewise.engine.layers.rope import Rope, rotations
 from lanewise.engine.layers.scaling import scaled_rope
@@ -18,7 +18,7 @@ from lanewise.engine.loading.settings import Settings
 from lanewise.engine.state.layout import NO_WINDOW
 from lanewise.files.errors import ModelFileError
 from lanewise.kernels.attention.heads import MAX_HEAD_SIZE, PAGE, CacheSlot, Heads
-from lanewise.kernels.attention.store import store_heads
+from lanewise.kernels.attention.store import Preparation, gate_heads, store_heads
 from lanewise.ops.attention import record_attention
 from lanewise.runtime import Argument, Input, Step, address, derive
 
@@ -43,7 +43,7 @@ class Queries(Rows):
     projected: Rows
     rotations: Rows
     heads: Heads
-    interleaved: bool
+    how: Preparation
     scale: float
     norms: HeadNorms | None
     epsilon: float
@@ -58,8 +58,7 @@ class Queries(Rows):
         call = store_heads.bind(
             run.target,
             heads,
-            self.interleaved,
-            norms is not None,
+            self.how,
             tokens=run.tokens,
             count=run.count,
             rows=run[self.projected],
@@ -86,6 +85,18 @@ class Attended(Rows):
         record_attention(run, run.target, heads, slot, self.window, run.tokens, run.count, CONTEXT, queries, out)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Gated(Rows):
+    x: Rows
+    projected: Rows
+    heads: Heads
+    how: Preparation
+
+    def record(self, run: Recorder, out: Input) -> None:
+        call = gate_heads.bind(run.target, self.heads, self.how, x=run[self.x], rows=run[self.projected], out=out)
+        run.add(Step(call, run.count * self.heads.queries, 64 * self.heads.size))
+
+
 def attention_heads(block: Scope) -> Heads:
     queries = block.count("attention.head_count")
     keys = block.count("attention.head_count_kv", queries)
@@ -95,8 +106,6 @@ def attention_heads(block: Scope) -> Heads:
             f"it has {queries} query heads and {keys} key heads of size {size}: the first must be a multiple of "
             f"the second, and the size even and at most {MAX_HEAD_SIZE}"
         )
-    for key in SAME_AS_HEAD_SIZE:
-        block.settings.choice(key, size)
     return Heads(queries, keys, size)
 
 
@@ -123,15 +132,23 @@ def attention(
     norms: HeadNorms | None = None,
     rope: Rope | None = None,
     window: int | None = None,
+    gated: bool = False,
 ) -> Rows:
-    """With `interleaved`, each rotary pair is side by side. What is left as None follows the usual settings."""
+    """With `interleaved`, each rotary pair is side by side. What is left as None follows the usual settings.
+
+    A `rope` may be for only the first part of a head. With `gated`, each query has a gate for its output.
+    """
     heads = attention_heads(block)
-    width, key_width = heads.queries * heads.size, heads.keys * heads.size
-    separate = {"attn_q": width, "attn_k": key_width, "attn_v": key_width}
-    projected = linear(block, x, {"attn_qkv": heads.row} if "attn_qkv.weight" in block else separate)
     angles = rotations(block, rope or scaled_rope(block.settings, block.weights, heads.size))
+    for key in SAME_AS_HEAD_SIZE:
+        block.settings.choice(key, angles.size if key.startswith("rope.") else heads.size)
+    how = Preparation(angles.size, interleaved, norms is not None, gated)
+    width, key_width = heads.queries * heads.size, heads.keys * heads.size
+    sizes = {"attn_q": heads.queries * how.query_stride(heads), "attn_k": key_width, "attn_v": key_width}
+    projected = linear(block, x, fused_or_separate(block, "attn_qkv", sizes))
     window = (sliding_window(block.settings, block.index) if window is None else window) or NO_WINDOW
     group, offset = block.state.add_attention(window, heads.size_in_page)
     scale = scale or 1 / sqrt(heads.size)
-    queries = Queries(width, projected, angles, heads, interleaved, scale, norms, block.epsilon, group, offset)
-    return linear(block, Attended(width, queries, window), {"attn_output": x.size})
+    queries = Queries(width, projected, angles, heads, how, scale, norms, block.epsilon, group, offset)
+    attended = Attended(width, queries, window)
+    return linear(block, Gated(width, attended, projected, heads, how) if gated else attended, {"attn_output": x.size})

@@ -56,6 +56,11 @@ def linear(scope: Scope, x: Rows, sizes: Mapping[str, int], role: str = "layer")
     return Linear(sum(sizes.values()), x, _weights(scope, x, sizes, role))
 
 
+def fused_or_separate(scope: Scope, fused: str, sizes: Mapping[str, int]) -> dict[str, int]:
+    """`sizes`, unless the file has those matrices end to end as one."""
+    return {fused: sum(sizes.values())} if f"{fused}.weight" in scope else dict(sizes)
+
+
 def gated(scope: Scope, x: Rows, gate: str, up: str, size: int, activation: str) -> Rows:
     return Linear(size, x, _weights(scope, x, {gate: size, up: size}, "layer"), activation)
 

@@ -16,6 +16,12 @@ from lanewise.ops.stack import Stack
 MAX_BLOCKS = 1024
 
 
+def prediction_blocks(settings: Settings) -> range:
+    """The last blocks of a GGUF file may be for guessing further tokens. They are not run."""
+    count = settings.count("block_count", most=MAX_BLOCKS)
+    return range(count - settings.count("nextn_predict_layers", 0, least=0, most=count - 1), count)
+
+
 class Scope:
     """Those of the whole model, or of one of its blocks. They go by their GGUF names, less any prefix."""
 
@@ -23,7 +29,7 @@ class Scope:
         self.settings, self.weights, self.is_gguf = settings, weights, is_gguf
         self.size = settings.count("embedding_length")
         self.epsilon = settings.number("attention.layer_norm_rms_epsilon")
-        self.block_count = settings.count("block_count", most=MAX_BLOCKS)
+        self.block_count = prediction_blocks(settings).start
         self.index, self.prefix = 0, ""
         # All the scopes of a model share these.
         self.state = StateLayout()
@@ -45,6 +51,9 @@ class Scope:
 
     def vector(self, tensor: str, size: int) -> NDArray[np.float32]:
         return self.weights.vector(self.prefix + tensor, size)
+
+    def array(self, tensor: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        return self.weights.array(self.prefix + tensor, shape)
 
     def matrix(self, name: str, *shape: int, role: str = "layer") -> Stack:
         return self.weights.matrix(self.prefix + name, *shape, role=role)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanewise.engine.loading.settings import refuse_other_values
+from lanewise.engine.layers.scope import prediction_blocks
+from lanewise.engine.loading.settings import Settings, refuse_other_values
 from lanewise.engine.models import ARCHITECTURES, Architecture
 from lanewise.files.errors import ModelFileError
 from lanewise.files.gguf import GGUFFile
@@ -34,6 +35,11 @@ def read_gguf(path: Path) -> Checkpoint:
     metadata, name = file.metadata, file.metadata["general.architecture"]
     if name not in ARCHITECTURES:
         raise ModelFileError(f"{path} has the architecture {name!r:.60}, and lanewise runs {', '.join(ARCHITECTURES)}")
+    try:
+        skipped = tuple(f"blk.{index}." for index in prediction_blocks(Settings(settings)))
+    except ModelFileError as error:
+        raise ModelFileError(f"cannot run {path}: {error}") from None
+    tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(skipped)}
     tokenizer = partial(tokenizer_from_gguf, metadata) if "tokenizer.ggml.tokens" in metadata else None
     return Checkpoint(
         ARCHITECTURES[name], settings, tensors, True, tokenizer, {HEADER: file.header()} if tokenizer else {}

@@ -48,6 +48,7 @@ _FIXED = {  # for any model_type
     "per_layer_config": ({},),
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
 }
+_PARTIAL = "partial_rotary_factor"
 _SLIDES = {"sliding_attention": True, "full_attention": False}
 
 
@@ -62,27 +63,33 @@ def config_settings(architecture: Architecture, whole: dict[str, Any]) -> tuple[
     refuse_other_values(read, {"use_bidirectional_attention": (False,)})
 
     settings = {key: read[name] for name, key in _KEYS.items() if name in read}
-    if kinds := read.get("layer_types"):
+    if "sliding_window" in read and (kinds := read.get("layer_types")):
         settings["attention.sliding_window_pattern"] = [_SLIDES.get(kind, kind) for kind in kinds]
     read_rope = _two_ropes if "rope_local_base_freq" in read else _one_rope
-    settings |= read_rope(config, read["max_position_embeddings"])
+    settings |= read_rope(config, read)
     settings |= architecture.settings_from_config(read)
-    return {key: value for key, value in settings.items() if value is not None}, bool(read["tie_word_embeddings"])
+    is_tied = bool(read["tie_word_embeddings"] or whole.get("tie_word_embeddings"))
+    return {key: value for key, value in settings.items() if value is not None}, is_tied
 
 
-def _one_rope(config: dict[str, Any], longest: int) -> dict[str, Any]:
+def _one_rope(config: dict[str, Any], read: dict[str, Any]) -> dict[str, Any]:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if original := config.get("original_max_position_embeddings"):
         rope = rope | {"original_max_position_embeddings": original}
-    return _rope({"partial_rotary_factor": config.get("partial_rotary_factor")} | rope, longest)
+    rope, settings = {_PARTIAL: (config | read).get(_PARTIAL)} | rope, {}
+    if _PARTIAL in read:
+        share = Settings({_PARTIAL: rope.pop(_PARTIAL)}).number(_PARTIAL)
+        settings["rope.dimension_count"] = int(Settings(read).count("head_dim") * share)
+    return settings | _rope(rope, read["max_position_embeddings"])
 
 
-def _two_ropes(config: dict[str, Any], longest: int) -> dict[str, Any]:
+def _two_ropes(config: dict[str, Any], read: dict[str, Any]) -> dict[str, Any]:
     """One for the blocks that have a window, and one for the others."""
     both = config.get("rope_parameters") or {}
     local = both.get("sliding_attention") or {}
     refuse_other_values({"sliding_attention.rope_type": _kind(local)}, {"sliding_attention.rope_type": _UNSCALED})
-    settings = _rope((both.get("full_attention") or {}) | (config.get("rope_scaling") or {}), longest)
+    full = (both.get("full_attention") or {}) | (config.get("rope_scaling") or {})
+    settings = _rope(full, read["max_position_embeddings"])
     return settings | ({"rope.freq_base_swa": local["rope_theta"]} if "rope_theta" in local else {})
 
 
@@ -95,7 +102,7 @@ def _rope(rope: dict[str, Any], longest: int) -> dict[str, Any]:
     given = Settings(rope)
     kind = given.choice("rope_type", *_UNSCALED, "linear", "yarn", "llama3")
     if kind != "default":
-        given.choice("partial_rotary_factor", 1)
+        given.choice(_PARTIAL, 1)
     if kind in _UNSCALED:
         return {"rope.freq_base": rope["rope_theta"]} if "rope_theta" in rope else {}
     implied = longest / given.count("original_max_position_embeddings", longest) if kind == "yarn" else None

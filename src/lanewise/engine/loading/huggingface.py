@@ -36,7 +36,7 @@ _TENSOR = re.compile(
     r"(?:(?P<group>.*experts\.)(?P<expert>\d{1,9})\.)?(?P<part>.*?)(?P<kind>\.weight|\.bias)?",
     re.DOTALL,
 )
-_NOT_FOR_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*\.rotary_emb\.inv_freq")
+_NOT_FOR_TEXT = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector|mtp)\..*|.*\.rotary_emb\.inv_freq")
 
 
 def read_folder(folder: Path) -> Checkpoint:
@@ -73,7 +73,8 @@ def _tensors(stored: Mapping[str, Stored], names: Mapping[str, str]) -> dict[str
         match = _TENSOR.fullmatch(name)
         assert match
         if part := names.get((match["group"] or "") + match["part"]):
-            name = (f"blk.{match['block']}." if match["block"] else "") + part + (match["kind"] or ".weight")
+            kind = match["kind"] or ("" if "." in part else ".weight")
+            name = (f"blk.{match['block']}." if match["block"] else "") + part + kind
         if part and match["expert"]:
             experts.setdefault(name, []).append((int(match["expert"]), tensor))
         else:

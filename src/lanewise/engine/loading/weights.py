@@ -51,6 +51,12 @@ class Weights:
         self.held[name] = Held((size,), floats := as_floats(tensor.parts[0][0], tensor.format))
         return floats
 
+    def array(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        """A small tensor with several axes, which is not for a product."""
+        tensor = self._take(name, shape, PLAIN_FLOATS)
+        self.held[name] = Held(shape, floats := as_floats(np.array(tensor.parts), tensor.format).reshape(shape))
+        return floats
+
     def matrix(self, name: str, *shape: int, role: str = "layer") -> Stack:
         """`name.weight`, which may be a stack, with the factors of `name.scale`."""
         tensor, scale = self._take(f"{name}.weight", shape, FORMATS), f"{name}.scale"

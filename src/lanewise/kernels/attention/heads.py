@@ -24,11 +24,6 @@ class Heads(NamedTuple):
         return self.queries // self.keys
 
     @property
-    def row(self) -> int:
-        """Floats in a token's queries, keys and values, which lie in that order."""
-        return (self.queries + 2 * self.keys) * self.size
-
-    @property
     def padded_size(self) -> int:
         """Of a cached value: whole vectors on any target."""
         return -(-self.size // 16) * 16

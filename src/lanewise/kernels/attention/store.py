@@ -1,19 +1,36 @@
 """Makes a pass's queries ready, and puts its keys and values in the cache."""
 
+from typing import NamedTuple
+
 from lanewise.compiler import F32, U16, Array, Float, Kernel, Pointer, Target, Value, loop, pieces, scratch, select
 from lanewise.kernels.attention.heads import PAGE, CacheSlot, Heads
 from lanewise.kernels.attention.rotary import rotate
-from lanewise.kernels.elementary import HALF_INFINITY, HALF_NAN, to_half
+from lanewise.kernels.elementary import HALF_INFINITY, HALF_NAN, sigmoid, to_half
 from lanewise.kernels.rows import copy_row, normalize_row
 from lanewise.kernels.tokens import Token
+
+
+class Preparation(NamedTuple):
+    """How a row of projections becomes queries and keys."""
+
+    rotated: int  # the first dimensions of a head
+    interleaved: bool
+    normalized: bool
+    gated: bool  # whether each query is followed by a gate for its output
+
+    def query_stride(self, heads: Heads) -> int:
+        return heads.size * (2 if self.gated else 1)
+
+    def row(self, heads: Heads) -> int:
+        """Floats in a token's queries, keys and values, which lie in that order."""
+        return heads.queries * self.query_stride(heads) + 2 * heads.keys * heads.size
 
 
 @Kernel
 def store_heads(
     target: Target,
     heads: Heads,
-    interleaved: bool,
-    normalized: bool,
+    how: Preparation,
     *,
     begin: Value,
     end: Value,
@@ -36,20 +53,24 @@ def store_heads(
     size, cache, key = heads.size, CacheSlot.load(rest), scratch(4 * heads.size)
     for item in loop(begin, end):
         key_head, index = item // count, item % count
-        token, row = Token.load(tokens, index), rows + index * 4 * heads.row
+        token, row = Token.load(tokens, index), rows + index * 4 * how.row(heads)
+        keys = row + 4 * heads.queries * how.query_stride(heads)
 
         def prepare(head: Pointer, norm: Pointer, scale: Value | float, out: Pointer) -> None:
-            if normalized:
+            if how.normalized:
                 normalize_row(size, head, norm, epsilon, out)
             else:
                 copy_row(size, head, out)
-            rotate(size, interleaved, out, rotations + index * 4 * size, scale)
+            rotate(how.rotated, how.interleaved, out, rotations + index * 4 * how.rotated, scale)
+            for first, length in pieces(size - how.rotated, target.lanes):
+                unrotated = out + 4 * (first + how.rotated)
+                unrotated.store(unrotated.load(F32[length]) * scale)
 
         for head in loop(key_head * heads.group, (key_head + 1) * heads.group):
             out = queries + (index * heads.queries + head) * 4 * size
-            prepare(row + head * 4 * size, query_norm, query_scale, out)
-        prepare(row + (heads.queries + key_head) * 4 * size, key_norm, 1, key)
-        value = row + (heads.queries + heads.keys + key_head) * 4 * size
+            prepare(row + head * 4 * how.query_stride(heads), query_norm, query_scale, out)
+        prepare(keys + key_head * 4 * size, key_norm, 1, key)
+        value = keys + (heads.keys + key_head) * 4 * size
 
         part, place = cache.part(heads, token, token.position // PAGE, key_head), token.position % PAGE
         staged, values = Array(U16, size), part + heads.keys_size + place * 2 * heads.padded_size
@@ -61,3 +82,16 @@ def store_heads(
         for first, length in pieces(size, 8):
             for offset in range(length):
                 (part + 2 * (first * PAGE + place) + 2 * offset * PAGE).store(staged.after(first)[offset])
+
+
+@Kernel
+def gate_heads(
+    target: Target, heads: Heads, how: Preparation, *, begin: Value, end: Value, x: Pointer, rows: Pointer, out: Pointer
+) -> None:
+    """Multiplies attention's outputs by the sigmoids of their gates. An item is a token and a head."""
+    for item in loop(begin, end):
+        index, head = item // heads.queries, item % heads.queries
+        gate = rows + 4 * (index * how.row(heads) + head * how.query_stride(heads) + heads.size)
+        for first, length in pieces(heads.size, target.lanes):
+            place = 4 * (item * heads.size + first)
+            (out + place).store((x + place).load(F32[length]) * sigmoid((gate + 4 * first).load(F32[length])))

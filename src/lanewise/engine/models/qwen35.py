@@ -1,0 +1,100 @@
+"""Qwen 3.5's text model. Most blocks have a Gated DeltaNet, and the others gated attention."""
+
+from functools import partial
+
+from lanewise.engine.layers import (
+    Rows,
+    Scope,
+    attention,
+    attention_heads,
+    delta_net,
+    embed,
+    head_norms,
+    mlp,
+    rms_norm,
+    unembed,
+)
+from lanewise.engine.layers.scaling import scaled_rope
+from lanewise.engine.loading.settings import Settings
+from lanewise.engine.models.architecture import COMMON_CONFIG, FIXED_IN_GGUF, Architecture, Values
+from lanewise.files.errors import ModelFileError
+
+_RECURRENT = "attention.recurrent_layers"
+_IS_RECURRENT = {"linear_attention": True, "full_attention": False}
+_INTERVAL = 4
+
+
+def forward(model: Scope) -> Rows:
+    norm = partial(rms_norm, plus_one=True)
+    x = embed(model)
+    for block in model.blocks():
+        model.hidden_states.append(x)
+        mixer = delta_net if _is_recurrent(block) else _attention
+        x += mixer(block, norm(block, "attn_norm", x))
+        x += mlp(block, norm(block, "post_attention_norm", x))
+    return unembed(model, norm(model, "output_norm", x))
+
+
+def _is_recurrent(block: Scope) -> bool:
+    if _RECURRENT in block.settings:
+        return block.count(_RECURRENT, least=0, most=1) == 1
+    return (block.index + 1) % block.settings.count("full_attention_interval", _INTERVAL) != 0
+
+
+def _attention(block: Scope, x: Rows) -> Rows:
+    """An image's rows and columns have rotary sections of their own. Text has one position for them all."""
+    size = attention_heads(block).size
+    if (rotated := block.settings.count("rope.dimension_count", size, most=size)) % 2:
+        raise ModelFileError(f"its setting rope.dimension_count is {rotated}, and must be even")
+    rope = scaled_rope(block.settings, block.weights, rotated)
+    return attention(block, x, norms=head_norms(block, plus_one=True), rope=rope, window=0, gated=True)
+
+
+def _settings_from_config(config: Values) -> Values:
+    count, kinds = Settings(config).count, config["layer_types"]
+    return {
+        "ssm.conv_kernel": config["linear_conv_kernel_dim"],
+        "ssm.state_size": config["linear_key_head_dim"],
+        "ssm.group_count": config["linear_num_key_heads"],
+        "ssm.time_step_rank": config["linear_num_value_heads"],
+        "ssm.inner_size": count("linear_num_value_heads") * count("linear_value_head_dim"),
+        "full_attention_interval": config["full_attention_interval"],
+        _RECURRENT: kinds and [_IS_RECURRENT.get(kind, kind) for kind in kinds],
+    }
+
+
+_CONFIG = COMMON_CONFIG | {
+    "intermediate_size": 12_288,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 32_768,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "full_attention_interval": _INTERVAL,
+    "layer_types": None,
+}
+
+QWEN35 = Architecture(
+    "qwen35",
+    forward,
+    {"qwen3_5": _CONFIG, "qwen3_5_text": _CONFIG},
+    fixed_in_gguf={key: values for key, values in FIXED_IN_GGUF.items() if key != "nextn_predict_layers"},
+    tensor_names={
+        "post_attention_layernorm": "post_attention_norm",
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.A_log": "ssm_a.log",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+    },
+    settings_from_config=_settings_from_config,
+)
