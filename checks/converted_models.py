@@ -45,6 +45,7 @@ CASES = {name: Case(name) for name in tiny.VARIANTS if name not in _REFUSED} | {
         "gemma3_scalar", lost={"query_pre_attn_scalar": 32, "layer_types": ["sliding_attention"] * 3}
     ),
     "qwen35": Case("qwen35", _REAL_EPSILON, ["--no-mtp"]),
+    "qwen35moe": Case("qwen35moe", _REAL_EPSILON, ["--no-mtp"]),
     "YaRN with attn_factor": Case("qwen3", {"rope_parameters": _YARN | {"attn_factor": 0.878}}),
     "no shared expert": Case("qwen3moe", {"shared_expert_intermediate_size": 0}),
     "fused attention": Case("qwen2", options=["--fuse-qkv"]),

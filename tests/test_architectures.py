@@ -34,7 +34,7 @@ def test_a_gguf_matches_transformers(name, tiny_file):
     assert error(lw.load(tiny_file(name)).logits(TOKENS), expected_logits(tiny.reference(name))) < CLOSE
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3moe", "granitemoe"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3moe", "qwen35moe", "granitemoe"])
 def test_fused_experts_in_several_files(name, tmp_path):
     folder = tiny.save_folder(name, tmp_path, save_original_format=False, max_shard_size="100KB")
     assert len([*folder.glob("*.safetensors")]) > 1

@@ -79,7 +79,7 @@ def test_a_draft_never_changes_its_text(tiny_file):
 
 
 def test_it_survives_a_pickle(tiny_file, tmp_path):
-    for source in tiny_file("qwen35", "Q8_0"), tiny.save_folder("qwen35", tmp_path):
+    for source in tiny_file("qwen35", "Q8_0"), tiny.save_folder("qwen35moe", tmp_path):
         model = lw.load(source)
         assert np.array_equal(pickle.loads(pickle.dumps(model)).logits(TOKENS), model.logits(TOKENS))
 

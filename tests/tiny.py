@@ -95,6 +95,7 @@ VARIANTS = {
         "qwen3_moe", **QWEN_EXPERTS, norm_topk_prob=False, num_hidden_layers=3, mlp_only_layers=[1]
     ),
     "qwen35": recipe("qwen3_5_text", **QWEN35),
+    "qwen35moe": recipe("qwen3_5_moe_text", **QWEN35 | QWEN_EXPERTS, shared_expert_intermediate_size=64),
     "qwen35_uneven": recipe(
         "qwen3_5_text",
         **QWEN35 | {"linear_key_head_dim": 21, "linear_value_head_dim": 74, "linear_conv_kernel_dim": 3},
@@ -158,7 +159,7 @@ VISION_TOWER = {
 }
 
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
-ARCHITECTURES |= {"qwen3_5_text": "qwen35"}
+ARCHITECTURES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
 LLAMA_LIKE = ("llama", "granite", "granitemoe")
 KEYS = {
     "num_hidden_layers": "block_count",
@@ -169,7 +170,9 @@ KEYS = {
     "num_key_value_heads": "attention.head_count_kv",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "num_local_experts": "expert_count",
+    "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "moe_intermediate_size": "expert_feed_forward_length",
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
@@ -204,7 +207,8 @@ GEMMA_NAMES = NAMES | {
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
-OWN_NAMES = {"gemma3": GEMMA_NAMES, "qwen35": NAMES | {"post_attention_layernorm": "post_attention_norm"}}
+QWEN35_NAMES = NAMES | {"post_attention_layernorm": "post_attention_norm"}
+OWN_NAMES = {"gemma3": GEMMA_NAMES, "qwen35": QWEN35_NAMES, "qwen35moe": QWEN35_NAMES}
 DELTA_NAMES = {
     "in_proj_qkv.weight": "attn_qkv.weight",
     "in_proj_z.weight": "attn_gate.weight",
@@ -287,7 +291,7 @@ def gguf_parts(name):
 
 
 def _settings(architecture, config):
-    settings = {key: config.get(source) for source, key in KEYS.items()}
+    settings = {key: config[source] for source, key in KEYS.items() if source in config}
     settings["attention.key_length"] = settings["attention.value_length"] = config.get("head_dim")
     if architecture in LLAMA_LIKE:
         settings["vocab_size"] = config["vocab_size"]
@@ -325,6 +329,12 @@ def _tensors(architecture, model):
         module, kind = path[-2:]
         if part := key.partition("linear_attn.")[2]:
             yield block + DELTA_NAMES[part], _delta_tensor(config, part, values)
+            continue
+        if module == "shared_expert_gate":
+            yield f"{block}ffn_gate_inp_shexp.weight", values[0]
+            continue
+        if "shared_expert" in path:
+            yield f"{block}{NAMES[module]}_shexp.weight", values
             continue
         if module == "experts":
             roles = kind.removesuffix("_proj").split("_")  # gate and up share a tensor

@@ -21,7 +21,7 @@ from lanewise.compiler import (
 )
 from lanewise.kernels.across import WIDTH, add_lanes, largest
 from lanewise.kernels.dequantize import dequantize
-from lanewise.kernels.elementary import softmax_weight, tanh
+from lanewise.kernels.elementary import sigmoid, softmax_weight, tanh
 from lanewise.kernels.tokens import Token
 
 
@@ -85,6 +85,18 @@ def add_scaled(
         for first, length in pieces(size, WIDTH):
             place = row * size + first
             (out + 4 * place).store(_load(x, place, length) + _load(term, place, length) * scale)
+
+
+@Kernel
+def gate_rows(
+    target: Target, size: int, *, begin: Value, end: Value, x: Pointer, weight: Pointer, term: Pointer, out: Pointer
+) -> None:
+    """`out = term * sigmoid(dot(x, weight))`."""
+    for row in loop(begin, end):
+        factor = sigmoid(dot(size, x + row * 4 * size, weight))
+        for first, length in pieces(size, WIDTH):
+            place = row * size + first
+            (out + 4 * place).store(_load(term, place, length) * factor)
 
 
 @Kernel

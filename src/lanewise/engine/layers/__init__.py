@@ -4,7 +4,7 @@ from lanewise.engine.graph.rows import Rows
 from lanewise.engine.layers.attention import attention, attention_heads, head_norms, sliding_window
 from lanewise.engine.layers.delta_net import delta_net
 from lanewise.engine.layers.embedding import embed, unembed
-from lanewise.engine.layers.feed_forward import feed_forward, mlp
+from lanewise.engine.layers.feed_forward import feed_forward, mlp, shared_expert
 from lanewise.engine.layers.norm import rms_norm
 from lanewise.engine.layers.rope import Rope
 from lanewise.engine.layers.scope import Scope
@@ -12,5 +12,5 @@ from lanewise.engine.layers.scope import Scope
 __all__ = [
     "Rope", "Rows", "Scope",
     "attention", "attention_heads", "delta_net", "embed", "feed_forward", "head_norms", "mlp", "rms_norm",
-    "sliding_window", "unembed",
+    "shared_expert", "sliding_window", "unembed",
 ]  # fmt: skip

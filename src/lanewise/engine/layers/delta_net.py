@@ -82,8 +82,7 @@ def _heads(block: Scope) -> DeltaHeads:
 
 def _filters(block: Scope, heads: DeltaHeads) -> NDArray[np.float32]:
     """The convolution's weights, as `[value head, tap, own channel]`."""
-    shape = (heads.channels, heads.taps) if block.is_gguf else (heads.channels, 1, heads.taps)
-    by_tap = block.array("ssm_conv1d.weight", shape).reshape(heads.channels, heads.taps).T
+    by_tap = block.array("ssm_conv1d.weight", heads.channels, heads.taps).T
     sizes = heads.key_size, heads.key_size, heads.value_size
 
     def of(head: int) -> NDArray[np.float32]:

@@ -52,8 +52,8 @@ class Scope:
     def vector(self, tensor: str, size: int) -> NDArray[np.float32]:
         return self.weights.vector(self.prefix + tensor, size)
 
-    def array(self, tensor: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        return self.weights.array(self.prefix + tensor, shape)
+    def array(self, tensor: str, *shape: int) -> NDArray[np.float32]:
+        return self.weights.array(self.prefix + tensor, *shape)
 
     def matrix(self, name: str, *shape: int, role: str = "layer") -> Stack:
         return self.weights.matrix(self.prefix + name, *shape, role=role)

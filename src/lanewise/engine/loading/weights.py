@@ -51,9 +51,11 @@ class Weights:
         self.held[name] = Held((size,), floats := as_floats(tensor.parts[0][0], tensor.format))
         return floats
 
-    def array(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        """A small tensor with several axes, which is not for a product."""
-        tensor = self._take(name, shape, PLAIN_FLOATS)
+    def array(self, name: str, *shape: int) -> NDArray[np.float32]:
+        """A small tensor that is not for a product. Files differ in the axes of length 1 that they give it."""
+        stored = self._find(name).shape
+        is_alike = [n for n in stored if n != 1] == [n for n in shape if n != 1]
+        tensor = self._take(name, stored if is_alike else shape, PLAIN_FLOATS)
         self.held[name] = Held(shape, floats := as_floats(np.array(tensor.parts), tensor.format).reshape(shape))
         return floats
 

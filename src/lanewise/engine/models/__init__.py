@@ -6,9 +6,11 @@ from lanewise.engine.models.granite import GRANITE, GRANITE_MOE
 from lanewise.engine.models.llama import LLAMA
 from lanewise.engine.models.qwen2 import QWEN2
 from lanewise.engine.models.qwen3 import QWEN3, QWEN3_MOE
-from lanewise.engine.models.qwen35 import QWEN35
+from lanewise.engine.models.qwen35 import QWEN35, QWEN35_MOE
 
-ARCHITECTURES = {each.name: each for each in (LLAMA, QWEN2, QWEN3, QWEN3_MOE, QWEN35, GRANITE, GRANITE_MOE, GEMMA3)}
+ARCHITECTURES = {
+    each.name: each for each in (LLAMA, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE, GRANITE, GRANITE_MOE, GEMMA3)
+}
 MODEL_TYPES = {name: each for each in ARCHITECTURES.values() for name in each.model_types}
 
 __all__ = ["ARCHITECTURES", "MODEL_TYPES", "Architecture"]

@@ -1,5 +1,6 @@
-"""Qwen 3.5's text model. Most blocks have a Gated DeltaNet, and the others gated attention."""
+"""Qwen 3.5's text model, dense or with experts. Most blocks have a Gated DeltaNet, and the others gated attention."""
 
+from dataclasses import replace
 from functools import partial
 
 from lanewise.engine.layers import (
@@ -9,9 +10,10 @@ from lanewise.engine.layers import (
     attention_heads,
     delta_net,
     embed,
+    feed_forward,
     head_norms,
-    mlp,
     rms_norm,
+    shared_expert,
     unembed,
 )
 from lanewise.engine.layers.scaling import scaled_rope
@@ -31,7 +33,10 @@ def forward(model: Scope) -> Rows:
         model.hidden_states.append(x)
         mixer = delta_net if _is_recurrent(block) else _attention
         x += mixer(block, norm(block, "attn_norm", x))
-        x += mlp(block, norm(block, "post_attention_norm", x))
+        normed = norm(block, "post_attention_norm", x)
+        if "ffn_gate_inp.weight" in block:
+            x += shared_expert(block, normed)
+        x += feed_forward(block, normed)
     return unembed(model, norm(model, "output_norm", x))
 
 
@@ -78,6 +83,15 @@ _CONFIG = COMMON_CONFIG | {
     "full_attention_interval": _INTERVAL,
     "layer_types": None,
 }
+_MOE_CONFIG = {name: default for name, default in _CONFIG.items() if name != "intermediate_size"} | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 
 QWEN35 = Architecture(
     "qwen35",
@@ -95,6 +109,11 @@ QWEN35 = Architecture(
         "linear_attn.dt_bias": "ssm_dt.bias",
         "linear_attn.norm": "ssm_norm",
         "linear_attn.out_proj": "ssm_out",
+        **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+        "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     },
     settings_from_config=_settings_from_config,
+)
+QWEN35_MOE = replace(
+    QWEN35, name="qwen35moe", model_types=dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _MOE_CONFIG)
 )
