@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import convert_hf_to_gguf
 import numpy as np
+import safetensors.torch
 import tiny
 import torch
 import transformers
@@ -31,6 +32,7 @@ class Case(NamedTuple):
     config: Mapping[str, Any] = {}  # changes to the folder's
     options: Sequence[str] = ()  # for the converter
     lost: Mapping[str, Any] = {}  # what the file implies, in place of the settings that the converter drops
+    predicts: bool = False  # whether the folder is given a block that guesses further tokens
 
 
 _YARN = tiny.VARIANTS["qwen2"]["rope_parameters"]
@@ -46,6 +48,7 @@ CASES = {name: Case(name) for name in tiny.VARIANTS if name not in _REFUSED} | {
     ),
     "qwen35": Case("qwen35", _REAL_EPSILON, ["--no-mtp"]),
     "qwen35moe": Case("qwen35moe", _REAL_EPSILON, ["--no-mtp"]),
+    "prediction block": Case("qwen35", _REAL_EPSILON | {"mtp_num_hidden_layers": 1}, predicts=True),
     "YaRN with attn_factor": Case("qwen3", {"rope_parameters": _YARN | {"attn_factor": 0.878}}),
     "no shared expert": Case("qwen3moe", {"shared_expert_intermediate_size": 0}),
     "fused attention": Case("qwen2", options=["--fuse-qkv"]),
@@ -67,6 +70,8 @@ def check_models(binaries: Path | None) -> Iterator[tuple[bool, str]]:
 def check_case(case: Case, folder: Path, binaries: Path | None) -> Iterator[tuple[bool, str]]:
     config = tiny.save_folder(case.variant, folder) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | case.config))
+    if case.predicts:
+        add_prediction_block(folder / "model.safetensors", tiny.reference(case.variant))
     model = lw.load(path := convert(folder, case.options))
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **case.lost)
     with torch.no_grad():
@@ -82,6 +87,16 @@ def check_case(case: Case, folder: Path, binaries: Path | None) -> Iterator[tupl
         ours = model.logits(tokens)[CONTEXT // 2 : -1]
         error = distance(centred(ours), centred(theirs))
         yield error < CLOSE, f"logits within {error:.1e} of llama.cpp's"
+
+
+def add_prediction_block(path: Path, model: Any) -> None:
+    """transformers does not save one, so it is a copy of the last block."""
+    size = model.config.hidden_size
+    block = {f"layers.0.{name}": values for name, values in model.model.layers[-1].state_dict().items()}
+    block |= {f"{name}.weight": torch.ones(size) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    block["fc.weight"] = torch.ones(size, 2 * size)
+    tensors = safetensors.torch.load(path.read_bytes()) | {f"mtp.{name}": values for name, values in block.items()}
+    safetensors.torch.save_file(tensors, path, {"format": "pt"})
 
 
 def convert(folder: Path, options: Sequence[str]) -> Path:
