@@ -17,18 +17,18 @@ GENERATED = 32
 
 if __name__ == "__main__":
     model, longest = lw.load(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 16_384
-    model.tokenizer.stops, depth, fed, first = frozenset(), 64, 0, None
+    depth, fed, first = 64, 0, None
     tokens = np.random.default_rng(0).integers(model.vocabulary, size=longest).tolist()
-    cached = sum(block[0].mixer.heads.tile_size for block in model._network.layers.blocks) / 64  # for each token
+    state = model._graph.layout
 
     def generate(count):
         """Whatever the last call fed is still cached."""
-        return once(partial(list, model.generate(tokens[:depth], max_tokens=count)))
+        return once(partial(list, model.generate(tokens[:depth], max_tokens=count, temperature=0, ignore_eos=True)))
 
     while depth <= min(longest, model.context - GENERATED):
         prompt, each = (depth - fed) / generate(1), min(generate(GENERATED) for _ in range(3)) / GENERATED
         if first:
-            rate = cached * (depth - 64) / (each - first)
+            rate = (state.size_for(depth, 1) - state.size_for(64, 1)) / (each - first)
             limit = read_bandwidth(choose_target(), 1 << 29, 2, model.threads)
             print(
                 f"tokens {fed:,} to {depth:,}: {prompt:.0f} a second; then generating {1 / each:.1f} a second, "

@@ -21,6 +21,7 @@ from lanewise.compiler.targets import choose_target
 from lanewise.gates.speed.limits import read_bandwidth
 
 TOPICS = "rain", "Rome", "chess", "bread", "Mars", "jazz", "taxes", "whales"
+PLAIN_DRAWS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "seed": 0}
 CODE = inspect.getsource(json.decoder.JSONArray)
 
 
@@ -45,16 +46,17 @@ def ask(text):
 
 
 def generating(model, draft):
-    model.tokenizer.stops, prompts = frozenset(), [f"An essay on {topic}." for topic in TOPICS]
+    prompts, endless = [f"An essay on {topic}." for topic in TOPICS], {"temperature": 0, "ignore_eos": True}
 
     def rate(prompt, tokens, **options):
         """The prompt is cached by the first call."""
-        return tokens / best(lambda: list(model.generate(prompt, max_tokens=tokens, **options)), 2)
+        return tokens / best(lambda: list(model.generate(prompt, max_tokens=tokens, **endless | options)), 2)
 
-    one, eight = rate(prompts[0], 64), 8 * 64 / best(partial(model.generate_many, prompts, max_tokens=64), 2)
+    one = rate(prompts[0], 64)
+    eight = 8 * 64 / best(partial(model.generate_many, prompts, max_tokens=64, **endless), 2)
     print(f"one sequence: {one:.1f} tokens/s; eight: {eight:.1f} ({eight / one:.2f}x)")
     for options in {}, {"top_k": 40}, {"top_p": 0.95}, {"min_p": 0.05, "repetition_penalty": 1.1}:
-        print(f"temperature 1, {options}: {rate(prompts[0], 64, temperature=1, seed=0, **options):.1f} tokens/s")
+        print(f"temperature 1, {options}: {rate(prompts[0], 64, **PLAIN_DRAWS | options):.1f} tokens/s")
     tasks = {"prose": "Why is the sky blue?", "editing": f"Rename `values` to `items` in this code:\n\n{CODE}"}
     for name, task in tasks.items():
         plain = rate(ask(task), 128)
@@ -64,25 +66,26 @@ def generating(model, draft):
 
 
 def reading(model):
-    text, lengths = CODE * 200, count(20)
+    text, numbers = CODE * 200, count(20)
     print(f"tokenize: {len(text) / best(partial(model.tokenize, text)) / 1e6:.1f} MB/s")
     tokens = model.tokenize(text)
     print(f"detokenize: {len(tokens) / best(partial(model.detokenize, tokens)) / 1e6:.1f} M tokens/s")
-    for call in model.logits, model.log_probabilities, model.hidden_states:
+    for call in model.logits, model.log_probabilities, model.hidden_states:  # none finds a prefix of use
         print(f"{call.__name__}: {256 / best(partial(call, tokens[:256]), 1):.0f} tokens/s")
     history = [*ask(CODE), {"role": "assistant", "content": "It parses an array."}]
-    turn = best(lambda: next(model.chat([*history, *ask(f"{(words := next(lengths))}" + " why" * words)])))
+    turn = best(lambda: model.chat([*history, *ask(f"{next(numbers)}" + " why" * 20)], max_tokens=1).text)
     print(f"first token of a chat turn of about 30 tokens: {turn * 1e3:.0f} ms")
 
 
 def batch_job(model):
     """Beside `generate_many`, which neither loads the model nor fingerprints it."""
     prompts = [CODE[20 * index :][: 20 + 37 * index % 200] for index in range(32)]
+    options = "--max-tokens=16", "--temperature=0"
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "prompts")).write_text("".join(json.dumps({"prompt": each}) + "\n" for each in prompts))
-        command = "batch", model.source, path, "-o", Path(folder, "answers"), "--raw", "--max-tokens=16"
+        command = "batch", model.source, path, "-o", Path(folder, "answers"), "--raw", *options
         job = once(partial(subprocess.run, [sys.executable, "-m", "lanewise", *command], check=True))
-    bare = once(partial(model.generate_many, prompts, max_tokens=16))
+    bare = once(partial(model.generate_many, prompts, max_tokens=16, temperature=0))
     print(f"lanewise batch on 32 prompts: {job:.1f} s; generate_many: {bare:.1f} s")
 
 

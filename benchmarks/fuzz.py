@@ -121,6 +121,7 @@ def run_case(seed, folder, originals):
         lambda: model.logits([0, model.vocabulary - 1]),
         lambda: [*model.generate("Hello é 12<|im_end|>", max_tokens=4, temperature=1, top_p=0.9, seed=0)],
         lambda: [*model.chat([{"role": "user", "content": "Hello"}], max_tokens=4, repetition_penalty=2)],
+        lambda: model.generate_many([[0] * 70, [0] * 80], max_tokens=4, temperature=0, ignore_eos=True, draft="lookup"),
     ):
         try:
             use()

@@ -8,6 +8,7 @@ import pickle
 import random
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -21,7 +22,9 @@ def use(source, rng):
     model.tokenize(" ".join(rng.randbytes(4).hex() for _ in range(500)))
     model.log_probabilities(prompts[0])
     model.generate_many(prompts, max_tokens=8, temperature=rng.random(), draft=rng.choice([None, "lookup"]))
-    next(model.chat([{"role": "user", "content": "Hello"}], max_tokens=50), None)  # left unfinished
+    next(model.chat([{"role": "user", "content": "Hello"}], max_tokens=50, ignore_eos=True), None)  # left unfinished
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        list(pool.map(lambda prompt: model.generate(prompt, max_tokens=4).text, prompts))
     if model.nbytes < 1 << 24:
         pickle.loads(pickle.dumps(model))
 

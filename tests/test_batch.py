@@ -15,6 +15,8 @@ import tiny
 
 import lanewise as lw
 from lanewise.cli import main
+from lanewise.engine import NUMERICS
+from lanewise.engine.model import Model
 from lanewise.engine.sampling.options import Options
 from lanewise.integrations.batch import job
 from lanewise.integrations.batch.resuming import open_output
@@ -88,8 +90,68 @@ def test_fields_are_carried_and_none_is_overwritten(batch):
     status, data = batch(line, "--max-tokens", 0)
     carried = {"id": [1, {"a": "\ud800"}], "input_input_text": "t", "input_text": "i", "input_error": "e"}
     [answer] = records(data)
-    assert status == 0
-    assert answer == {"job": answer["job"], "index": 0, "prompt": "Hi", "input_job": 2, "text": "", **carried}
+    ours = {"job": answer["job"], "index": 0, "finish_reason": "length", "usage": answer["usage"], "numerics": NUMERICS}
+    assert (status, answer) == (0, {"prompt": "Hi", "input_job": 2, "text": "", **carried, **ours})
+    names = "finish_reason", "usage", "numerics", "token_ids", "token_logprobs"
+    [answer] = records(batch(jsonl({"prompt": "Hi"} | dict.fromkeys(names, "mine")), *DRAWN, "--logprobs")[1])
+    assert all(answer[f"input_{name}"] == "mine" != answer[name] for name in names)
+
+
+def test_a_record_has_the_replys_details(batch, model):
+    lines = {"messages": HELLO, "logprobs": True}, {"messages": HELLO, "logprobs": False}, {"messages": HELLO}
+    reply = model.chat(HELLO, max_tokens=8)
+    asked, _, plain = records(batch(jsonl(*lines), "--max-tokens", 8)[1])
+    count = len(model.tokenize_chat(HELLO))
+    assert plain["usage"] == {"prompt_tokens": count, "completion_tokens": 8, "total_tokens": count + 8}
+    assert (asked["token_ids"], asked["token_logprobs"]) == (reply.tokens, reply.logprobs)
+    assert plain["finish_reason"] == "length" and "token_ids" not in plain
+    answers = records(batch(jsonl(*lines), "--logprobs", "--stop-token", reply.tokens[0])[1])
+    assert [each.get("token_ids") for each in answers] == [reply.tokens[:1], None, reply.tokens[:1]]
+    assert answers[0]["finish_reason"] == "stop"
+    [scored], tokens = records(batch(jsonl({"prompt": "Hi you"}), "--score", "--logprobs")[1]), model.tokenize("Hi you")
+    assert (scored["token_ids"], scored["token_logprobs"]) == (tokens[1:], model.log_probabilities(tokens).tolist())
+
+
+@pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty", "logit_bias", "ignore_eos"])
+def test_penalties_and_biases_come_from_the_command_and_the_line(batch, model, name):
+    end = min(model.tokenizer.stops)
+    value = {"logit_bias": {"65": 100}, "ignore_eos": True}.get(name, -50)
+    base = {"max_tokens": 8} | ({"logit_bias": {str(end): 100}} if name == "ignore_eos" else {})
+    line, option = {"messages": HELLO, "logprobs": True, **base}, f"--{name.replace('_', '-')}"
+    words = [option] if value is True else [option, json.dumps(value)]
+    cases = (jsonl(line | {name: value}),), (jsonl(line), *words), (jsonl(line),)
+    own, commanded, plain = (records(batch(*case)[1])[0] for case in cases)
+    assert own["token_ids"] == commanded["token_ids"] == model.chat(HELLO, **base, **{name: value}).tokens
+    assert commanded["token_ids"] != plain["token_ids"] and commanded["job"] != plain["job"]
+
+
+def test_an_infinity_is_applied_and_the_output_stays_json(batch, model):
+    best = model.chat(HELLO, max_tokens=1).tokens
+    data = batch(jsonl({"messages": HELLO, "logit_bias": {best[0]: -float("inf")}}), "--max-tokens", 1, "--logprobs")[1]
+    assert json.loads(data, parse_constant=pytest.fail)["token_ids"] != best
+
+
+def test_scoring_shares_passes(batch, monkeypatch):
+    schedulers, score_each = [], Model.score_each
+
+    def spy(self, *arguments, **options):
+        schedulers.append(self._scheduler)
+        return score_each(self, *arguments, **options)
+
+    monkeypatch.setattr(Model, "score_each", spy)
+    assert batch(numbered(16), "--score")[0] == 0
+    assert schedulers[0].passes < 8
+
+
+@pytest.mark.parametrize("options", [DRAWN, ("--score",)])
+def test_a_lack_of_memory_stops_the_job_and_is_not_recorded(batch, model, options):
+    with pytest.raises(MemoryError, match="needs at least") as refusal:
+        lw.load(model.source, memory=model.nbytes + 1, layout="compact")
+    least = str(refusal.value).split()[-1].replace(",", "")
+    lines = jsonl({"prompt": "Hi"}, {"prompt": "é" * 100}, {"prompt": "Hi"})
+    status, data = batch(lines, *options, "--raw", "--memory", least, "--layout", "compact")
+    assert "line 2: " in status and "more memory" in status and len(records(data)) == 1
+    assert batch(lines, *options, "--raw", "--memory", "1G", over=data) == (0, batch(lines, *options, "--raw")[1])
 
 
 def test_scores_are_those_of_the_model(batch, model):
@@ -149,7 +211,7 @@ def test_a_bad_line_is_reported_in_its_place(batch, line, cause):
 
 def test_a_reply_that_fills_the_context_keeps_its_text(batch, model):
     [answer] = records(batch(jsonl({"prompt": "Hello"}), "--raw", "--context", 12)[1])
-    assert "filled the context" in answer["error"]
+    assert "filled the context" in answer["error"] and answer["finish_reason"] == "length"
     assert answer["text"] and "".join(model.generate("Hello", max_tokens=20)).startswith(answer["text"])
 
 
@@ -246,7 +308,7 @@ def test_memory_does_not_grow_with_the_input(run, model, tmp_path, monkeypatch):
         (prompts := tmp_path / f"{count}.jsonl").write_bytes(jsonl({"prompt": "Hi", "notes": "x" * 10_000}) * count)
         tracemalloc.start()
         try:
-            assert run("batch", model.source, prompts, "-o", f"{prompts}.out", "--raw", "--max-tokens", 0)[0] == 0
+            assert run("batch", model.source, prompts, "-o", f"{prompts}.out", "--raw", "--max-tokens", 1)[0] == 0
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -329,7 +391,8 @@ def test_a_field_that_cannot_be_applied_fails_its_line_by_name(batch):
     fields = {
         "n": 2,
         "tool_choice": "required",
-        "logprobs": True,
+        "logprobs": 5,
+        "top_logprobs": 2,
         "reasoning_effort": "low",
         "response_format": {"type": "xml"},
         "chat_template_kwargs": [],
@@ -389,11 +452,24 @@ def test_a_job_of_version_0_2_resumes_as_it_began(batch):
     job = partial(batch, prompts, source=folder / "model.gguf")
     status, data = job("--max-tokens", 8, over=begun)
     chat = partial(lw.load(folder / "model.gguf").chat, [{"role": "user", "content": "the user"}], max_tokens=8)
-    assert (status, len(records(data))) == (0, 4) and data.startswith(begun)
+    assert (status, len(records(data))) == (0, 4) and data.startswith(begun[: begun.rindex(b"\n")])
+    assert [each.get("numerics") for each in records(data)] == [None, None, NUMERICS, NUMERICS]
+    assert f"records of numerics 1. It goes on with {NUMERICS}" in batch.errors
     assert records(data)[2]["text"] == "".join(chat(temperature=0)) != "".join(chat(seed=0))
     assert job("--max-tokens", 8, over=begun[:40])[1].count(b"\n") == 4
     assert "a job with other options" in job("--max-tokens", 9, over=begun)[0]
     assert "a job with other options" in job("--max-tokens", 8, "--stop-token", 1, over=begun)[0]
+
+
+def test_a_job_of_version_0_2_resumes_though_its_quantize_is_now_refused(batch, tiny_file):
+    source, lines = Path(tiny_file("llama", "Q8_0")), numbered(2)
+    task, read = job.Task(sampling=Options(max_tokens=2, seed=0)), enumerate(lines.decode().splitlines())
+    _, old_tag = tagged_tasks([job.Line(at, at + 1, text) for at, text in read], source, task, Setup("Q4_0"))
+    begun = jsonl({"job": old_tag, "index": 0, "numerics": NUMERICS, "text": "a line's own field is no version"})
+    resume = partial(batch, lines, "--max-tokens", 2, "--quantize", "Q4_0", source=source)
+    status, data = resume(over=begun)
+    assert (status, len(records(data))) == (0, 2) and "records of numerics 1" in batch.errors
+    assert "quantised already" in resume()[0]
 
 
 def test_a_new_option_changes_no_tag(model):

@@ -130,3 +130,14 @@ def test_ctrl_c_leaves_no_traceback(run, monkeypatch):
     assert run("verify")[0] == 130
     monkeypatch.setattr("lanewise.cli.import_module", interrupted)
     assert run("verify")[0] == 130
+
+
+def test_nothing_slow_is_imported_before_ctrl_c_is_handled(python):
+    code = "import sys\nbefore = set(sys.modules)\nimport lanewise.cli\n"
+    code += "print(sorted(n for n in set(sys.modules) - before if n.split('.')[0] not in sys.stdlib_module_names))"
+    assert python(code) == "['lanewise', 'lanewise.cli']"
+
+
+def test_a_names_first_use_imports_all_that_go_with_it(python):
+    code = "import sys, lanewise as lw\nlw.load\nbefore = set(sys.modules)\n"
+    assert python(code + "from lanewise import *\nprint(set(sys.modules) - before)") == "set()"

@@ -13,6 +13,7 @@ from prompt_toolkit.output import DummyOutput
 
 from lanewise.cli import main, reading
 from lanewise.cli.editor import typed_messages
+from lanewise.cli.options import Loading
 from lanewise.cli.terminal import print_stream
 from lanewise.engine.model import Model
 from lanewise.text import tokenizer
@@ -59,8 +60,9 @@ def prompts(monkeypatch):
     seen, generate = [], Model.generate
 
     def spy(self, tokens, **options):
-        seen.append(self.detokenize(tokens, special=True))
-        yield from generate(self, tokens, **options)
+        if tokens != [0]:  # by which `chat` checks its options
+            seen.append(self.detokenize(tokens, special=True))
+        return generate(self, tokens, **options)
 
     monkeypatch.setattr(Model, "generate", spy)
     return seen
@@ -117,6 +119,22 @@ def test_a_stop_is_text_or_a_token_and_a_schema_is_followed(run, model, tmp_path
     (tmp_path / "schema.json").write_text('{"const": 7421}')
     for schema in tmp_path / "schema.json", '{"const": 7421}':
         assert run(*command, "--schema", schema) == (0, "7421\n")
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_biases_and_penalties_apply(run, model, monkeypatch, capsys, command):
+    options = {"logit_bias": {65: 30, 66: 30}, "presence_penalty": 1, "frequency_penalty": 9, "ignore_eos": True}
+    answer = shown(model.chat([{"role": "user", "content": "Hello"}], max_tokens=9, **options), capsys)
+    typed(monkeypatch, b"Hello\n")
+    words = "--logit-bias", '{"65": 30, "66": 30}', "--presence-penalty", 1, "--frequency-penalty", 9, "--ignore-eos"
+    assert run(command, model.source, "--max-tokens", 9, *words) == (0, answer)
+    assert "outside the vocabulary" in run(command, model.source, "--logit-bias", '{"99999": 1}')[0]
+
+
+def test_a_model_and_its_draft_keep_within_memory_together(run, model):
+    limits = [each.__getstate__()["memory"] for each in Loading(memory="1G").load_with_draft(*[model.source] * 2)]
+    assert limits == [3 << 28, 1 << 28]
+    assert "memory is 1,024 bytes" in run("run", model.source, "Hello", "--memory", "1K")[0]
 
 
 def test_chat_remembers_until_cleared(run, model, monkeypatch, prompts):

@@ -1,4 +1,4 @@
-"""The `lanewise` command, a file for each subcommand."""
+"""The `lanewise` command, a file for each subcommand. Slow imports wait for `main`, which meets a Ctrl-C quietly."""
 
 import errno
 import io
@@ -6,8 +6,6 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-
-from lanewise.cli.terminal import printable
 
 _GROUPS = {
     "Running models": ("run", "chat", "batch", "perplexity", "pull", "inspect"),
@@ -37,6 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if _is_closed_pipe(error):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(_PIPE_CLOSED)
+        from lanewise.cli.terminal import printable
+
         sys.exit(f"lanewise: {printable(str(error) or type(error).__name__)}")
 
 

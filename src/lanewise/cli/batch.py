@@ -12,9 +12,13 @@ from cyclopts import Parameter
 
 from lanewise.cli.options import USUAL_SAMPLING, Count, Flag, Loading, Sampling, Variables, template_variables
 from lanewise.cli.terminal import note, printable, progress_bar
+from lanewise.engine import NUMERICS
+from lanewise.engine.loading.checkpoint import read_gguf
+from lanewise.engine.loading.load import _main_format
+from lanewise.engine.loading.storage import PLAIN_FLOATS
 from lanewise.integrations.batch.job import Job, Task
 from lanewise.integrations.batch.lines import open_lines
-from lanewise.integrations.batch.records import date_in, failure_in
+from lanewise.integrations.batch.records import date_in, failure_in, numerics_in
 from lanewise.integrations.batch.resuming import check_output, open_output
 from lanewise.integrations.batch.tags import Setup, tagged_tasks
 
@@ -26,6 +30,7 @@ def batch(
     *,
     output: Annotated[Path, Parameter(alias="-o")],
     score: Flag = False,
+    logprobs: Flag = False,
     system: str | None = None,
     raw: Flag = False,
     special: Flag = False,
@@ -48,6 +53,7 @@ def batch(
         prompts: A JSONL file. Each line has a "prompt" or "messages", and its other fields go into its answer.
         output: The JSONL file of answers.
         score: Give the log probability of each line's "completion", or else of its whole text.
+        logprobs: Also give the id and the log probability of each token that is generated or scored.
         system: A system message, for the lines that have none.
         raw: Continue each prompt, with no chat template. A model that has none always does.
         special: As --raw, and read the control tokens that a prompt spells as such.
@@ -73,6 +79,7 @@ def batch(
         raw=raw or special,
         special=special,
         score=score,
+        logprobs=logprobs,
         variables=template_variables(var),
     )
     check_output(output, prompts)
@@ -89,8 +96,11 @@ def batch(
             if tally.done < total:
                 if tasks[file.tag] is not task:
                     note(f"{output} was begun by version 0.2, so it goes on with that version's defaults and fields")
-                loaded, today = loading.load(model), date or datetime.date.today()
-                job = Job(file.tag, tasks[file.tag], loaded, batch, loading.draft(draft), today)
+                    loading = _without_idle_quantize(loading, source.path)
+                if earlier := ", ".join(map(str, sorted(tally.numerics - {NUMERICS}))):
+                    note(f"{output} has records of numerics {earlier}. It goes on with {NUMERICS}, whose bits differ")
+                loaded, guesser = loading.load_with_draft(model, draft)
+                job = Job(file.tag, tasks[file.tag], loaded, batch, guesser, date or datetime.date.today())
                 job.check()
                 rest = islice(lines, tally.done, None)
                 if ray is None:
@@ -104,14 +114,24 @@ def batch(
         raise ValueError(f'{tally.failed:,} of {total:,} lines failed: each has an "error" in {output}')
 
 
+def _without_idle_quantize(loading: Loading, path: Path) -> Loading:
+    """Version 0.2 took --quantize for a file that is quantised already. Its tag has it, and `load` refuses it."""
+    if loading.quantize and path.is_file() and _main_format(read_gguf(path)) not in PLAIN_FLOATS:
+        note(f"{path} is quantised already, so it is run as it is stored")
+        return replace(loading, quantize=None)
+    return loading
+
+
 class _Tally:
     """Counts records, and reports those of bad lines."""
 
     def __init__(self, prompts: Path) -> None:
         self._prompts, self.done, self.failed = prompts, 0, 0
+        self.numerics = set[int]()
 
     def add(self, record: bytes) -> None:
         self.done += 1
+        self.numerics.add(numerics_in(record))
         if failure := failure_in(record):
             self.failed += 1
             print(printable(f"{self._prompts}, {failure}"), file=sys.stderr)

@@ -9,8 +9,9 @@ from lanewise.cli.conversation import Conversation
 from lanewise.cli.options import USUAL_SAMPLING, Loading, Sampling, Variables, template_variables
 from lanewise.cli.reading import decode
 from lanewise.cli.terminal import note, print_stream
+from lanewise.engine.reply import Reply
 
-_Generate = Callable[[list[int]], Iterable[str]]
+_Generate = Callable[[list[int]], Reply]
 _LEAVING = {"/exit", "/quit", "/bye", "exit", "quit"}
 _HELP = """\
 /clear      start again
@@ -39,11 +40,12 @@ def chat(
         system: A system message.
         draft: "lookup", or a smaller model, to guess tokens ahead. It changes the speed, and never the text.
     """
-    variables, loaded = template_variables(var), loading.load(model)
-    generate: _Generate = partial(loaded.generate, draft=loading.draft(draft), **vars(sampling.options()))
+    variables = template_variables(var)
+    loaded, guesser = loading.load_with_draft(model, draft)
+    generate: _Generate = partial(loaded.generate, draft=guesser, **vars(sampling.options()))
     conversation = Conversation(loaded, system, variables, sampling.max_tokens)
     conversation.prompt("")  # these two refuse a model with no template, and bad options, before anything is typed
-    generate([0])
+    generate([0]).cancel()
 
     is_typed = sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty())
     for message in map(str.strip, _typed() if is_typed else _piped()):

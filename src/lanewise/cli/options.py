@@ -13,6 +13,7 @@ from cyclopts import Parameter, Token, validators
 
 from lanewise.cli.reading import decode
 from lanewise.engine.loading.load import check_architecture, load
+from lanewise.engine.loading.sizes import parse_size
 from lanewise.engine.model import Model
 from lanewise.engine.sampling.options import NAMES, Options
 from lanewise.files.sources import Source, find_source
@@ -27,6 +28,7 @@ Variables = Annotated[
         negative=(), show_default=False, help="NAME=VALUE for the chat template: enable_thinking=false. Repeatable."
     ),
 ]
+_DRAFTS_SHARE = 0.25  # of --memory
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
@@ -50,11 +52,13 @@ class Sampling(Options):
     """The options that a command line has to spell in its own way.
 
     Args:
+        logit_bias: JSON such as {"1734": -100}, or a file with it: what to add to these tokens' logits.
         stop: Text at which to end. It is left out. Repeatable.
         stop_token: The id of a token at which to end. Repeatable.
         schema: A JSON schema for the text to follow, or a file with one.
     """
 
+    logit_bias: JsonObject = None  # type: ignore[assignment]  # its keys are texts until they are checked
     stop: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
     schema: JsonObject = None
     stop_token: Annotated[tuple[int, ...], Parameter(show_default=False)] = ()
@@ -78,6 +82,7 @@ class Loading:
         quantize: Q8_0, Q4_K or Q4_0, for a model that is stored as floats.
         threads: The most to use. By default, the usable cores.
         context: The most tokens in a sequence. By default, the model's own limit.
+        memory: The most for weights and cache, such as 8G. A draft model gets a quarter. By default, what is free.
         layout: By default, the fastest that fits in memory.
         chat_template: A Jinja template, or a file with one, in place of the model's own.
         pretokenizer: For a GGUF file that does not name its own, such as llama-bpe.
@@ -87,6 +92,7 @@ class Loading:
     quantize: str | None = None
     threads: int | None = None
     context: int | None = None
+    memory: str | None = None
     layout: Literal["compact", "expanded", "mapped"] | None = None
     chat_template: str | None = None
     pretokenizer: str | None = None
@@ -98,27 +104,36 @@ class Loading:
     def find(self, source: str) -> Source:
         return find_source(source, self.revision, check_architecture)
 
-    def load(self, source: str) -> Model:
+    def load(self, source: str, memory: int | None = None) -> Model:
         return load(
             source,
             self.threads,
             self.context,
             quantize=self.quantize,
             layout=self.layout,
+            memory=memory or self.memory,
             revision=self.revision,
             chat_template=self.template,
             pretokenizer=self.pretokenizer,
         )
 
-    def draft(self, source: str | None) -> Model | Literal["lookup"] | None:
-        if source is None:
-            return None
-        if source == "lookup":
-            return "lookup"
-        path, named_format = find_source(source, check=check_architecture)
+    def load_with_draft(self, source: str, draft: str | None) -> tuple[Model, Model | Literal["lookup"] | None]:
+        if draft is None or draft == "lookup":
+            return self.load(source), "lookup" if draft else None
+        path, named_format = find_source(draft, check=check_architecture)
+        own, drafts = self._memory_shares()
+        model = self.load(source, own)
         if path.is_dir():
-            return load(source, self.threads, quantize=named_format or self.quantize)
-        return load(source, self.threads, pretokenizer=self.pretokenizer)
+            return model, load(draft, self.threads, memory=drafts, quantize=named_format or self.quantize)
+        return model, load(draft, self.threads, memory=drafts, pretokenizer=self.pretokenizer)
+
+    def _memory_shares(self) -> tuple[int | None, int | None]:
+        """The model's, and its draft's."""
+        if self.memory is None:
+            return None, None
+        total = parse_size("memory", self.memory)
+        drafts = int(total * _DRAFTS_SHARE)
+        return total - drafts, drafts
 
 
 def template_variables(assignments: Iterable[str]) -> dict[str, Any]:

@@ -33,9 +33,10 @@ def run(
     """
     raw, variables = raw or special, template_variables(var)
     check_framing(system, raw)
-    text, loaded = _whole_prompt(prompt, stdin), loading.load(model)
+    text = _whole_prompt(prompt, stdin)
+    loaded, guesser = loading.load_with_draft(model, draft)
     tokens = loaded.prompt_tokens(frame(text, loaded.tokenizer, system, raw), special=special, **variables)
-    print_stream(loaded.generate(tokens, draft=loading.draft(draft), **vars(sampling.options())))
+    print_stream(loaded.generate(tokens, draft=guesser, **vars(sampling.options())))
 
 
 def _whole_prompt(prompt: str | None, stdin: bool | None) -> str:

@@ -1,6 +1,5 @@
 """From lines to records. A record depends on its own line alone, so any process gives the same bytes."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import date, datetime, time
@@ -13,6 +12,7 @@ from lanewise.engine.sampling.options import Options
 from lanewise.integrations.batch.lines import Line, parse, windows
 from lanewise.integrations.batch.records import DATE, record
 from lanewise.integrations.batch.requests import Fields, Request, read_request
+from lanewise.integrations.batch.results import Result, of_reply, of_scores
 from lanewise.text.prompts import check_framing, frame, opening
 
 _WINDOW_BYTES = 4 << 20
@@ -27,11 +27,22 @@ class Task:
     raw: bool = False
     special: bool = False
     score: bool = False
+    logprobs: bool = False
     variables: Fields = field(default_factory=dict)  # for the chat template
     only_fields: tuple[str, ...] | None = None  # if given, a line's other fields are data, whatever their names
 
     def __post_init__(self) -> None:
         check_framing(self.system, self.raw)
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What the model is to do for a line."""
+
+    tokens: list[int]
+    logprobs: bool
+    options: Fields = field(default_factory=dict)  # for generating
+    first: int = 1  # of the tokens that are scored
 
 
 class _Clock:
@@ -60,31 +71,36 @@ class Job:
             prompt = frame("", self.model.tokenizer, self.task.system, self.task.raw)
             self.model.prompt_tokens(prompt, **self.task.variables)
         if not self.task.score:
-            self.model.generate([0], **vars(self.task.sampling))  # which does no work until it is read
+            self.model.generate([0], **vars(self.task.sampling)).cancel()
 
     def answer(self, lines: Iterable[Line]) -> Iterator[bytes]:
-        """Each line's record, in order."""
+        """Each line's record, in order. A lack of memory is no fault of a line's, so it raises."""
         for window in windows(lines, _WINDOW_BYTES):
             clocks = [_Clock(self.today) for _ in window]
             prepared = [*map(self._prepare, window, clocks)]
-            requests = (request for _, request in prepared if not isinstance(request, Exception))
-            results = self._score(requests) if self.task.score else self._generate(requests)
-            for line, clock, (fields, request) in zip(window, clocks, prepared, strict=True):
-                result = {"error": str(request)} if isinstance(request, Exception) else next(results)
-                where = {"line": line.number} if "error" in result else {}
-                yield record(self.tag, line.position, fields, clock.noted | result | where)
+            works = [work for _, work in prepared if not isinstance(work, Exception)]
+            results = self._score(works) if self.task.score else self._generate(works)
+            for line, clock, (fields, work) in zip(window, clocks, prepared, strict=True):
+                result, error = ({}, work) if isinstance(work, Exception) else next(results)
+                if isinstance(error, MemoryError):
+                    raise MemoryError(f"line {line.number}: {error}. Given more memory, the job resumes there")
+                failure = {} if error is None else {"error": str(error), "line": line.number}
+                yield record(self.tag, line.position, fields, clock.noted | result | failure)
 
-    def _prepare(self, line: Line, clock: _Clock) -> tuple[Fields, tuple[list[int], Any] | Exception]:
-        """A line's fields; and its tokens with what to do with them, or what is wrong with it."""
+    def _prepare(self, line: Line, clock: _Clock) -> tuple[Fields, _Work | Exception]:
+        """A line's fields; and its work, or what is wrong with it."""
         fields: Fields = {}
         try:
             fields = parse(line.text)
             only = self.task.only_fields
             request = read_request({name: value for name, value in fields.items() if only is None or name in only})
             tokenize = partial(self._tokens, request=request, clock=clock)
+            logprobs = self.task.logprobs if request.logprobs is None else request.logprobs
             if self.task.score:
-                return fields, self._to_score(request, tokenize)
-            return fields, (tokenize(self._prompt(request, self.task.raw)), self._options(request, line))
+                tokens, first = self._to_score(request, tokenize)
+                return fields, _Work(tokens, logprobs, first=first)
+            tokens = tokenize(self._prompt(request, self.task.raw))
+            return fields, _Work(tokens, logprobs, options=self._options(request, line))
         except (TypeError, ValueError) as error:
             return fields, error
 
@@ -130,21 +146,15 @@ class Job:
         differing = (index for index, (old, new) in enumerate(zip(before, whole, strict=False)) if old != new)
         return whole, max(next(differing, len(before)), 1)
 
-    def _generate(self, requests: Iterable[tuple[list[int], Fields]]) -> Iterator[dict[str, Any]]:
-        for text, error in self.model.generate_each(requests, batch=self.batch, draft=self.draft):
-            yield {"text": text} if error is None else ({"text": text} if text else {}) | {"error": str(error)}
+    def _generate(self, works: list[_Work]) -> Iterator[Result]:
+        requests = ((work.tokens, work.options) for work in works)
+        outcomes = self.model.generate_each(requests, batch=self.batch, draft=self.draft)
+        return map(of_reply, outcomes, (work.logprobs for work in works))
 
-    def _score(self, requests: Iterable[tuple[list[int], int]]) -> Iterator[dict[str, Any]]:
-        for tokens, first in requests:
-            try:
-                if not len(scores := self.model.log_probabilities(tokens, first)):
-                    raise ValueError("it has no token to score")
-                if not math.isfinite(total := math.fsum(scores.tolist())):
-                    raise ValueError("the model's logits are not finite")
-            except ValueError as error:
-                yield {"error": str(error)}
-            else:
-                yield {"log_probability": total, "tokens": len(scores)}
+    def _score(self, works: list[_Work]) -> Iterator[Result]:
+        outcomes = self.model.score_each(((work.tokens, work.first) for work in works), batch=self.batch)
+        for work, scores in zip(works, outcomes, strict=True):
+            yield of_scores(work.tokens[work.first :], scores, work.logprobs)
 
 
 def _text(given: Fields, name: str) -> str:

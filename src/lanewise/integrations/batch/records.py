@@ -5,8 +5,13 @@ from collections.abc import Mapping
 from datetime import date
 from typing import Any
 
+from lanewise.engine import NUMERICS
+
 DATE = "template_date"
-_OURS = frozenset({"job", "index", DATE, "text", "log_probability", "tokens", "error", "line"})
+_OURS = {
+    *("job", "index", DATE, "text", "finish_reason", "usage", "log_probability", "tokens"),
+    *("token_ids", "token_logprobs", "error", "line", "numerics"),
+}
 
 
 def opening(tag: str, position: int) -> bytes:
@@ -16,7 +21,7 @@ def opening(tag: str, position: int) -> bytes:
 
 def record(tag: str, position: int, fields: Mapping[str, Any], result: Mapping[str, Any]) -> bytes:
     carried = {_free_name(name, fields) if name in _OURS else name: value for name, value in fields.items()}
-    text = json.dumps({**carried, **result}, ensure_ascii=False).removeprefix("{")
+    text = json.dumps(_finite({**carried, **result, "numerics": NUMERICS}), ensure_ascii=False).removeprefix("{")
     # Half a surrogate pair has no UTF-8, and Python's escape for it is also JSON's.
     return opening(tag, position) + text.encode(errors="backslashreplace") + b"\n"
 
@@ -28,6 +33,17 @@ def failure_in(record: bytes) -> str | None:
 
 def date_in(record: bytes) -> date | None:
     return date.fromisoformat(str(text)) if (text := json.loads(record).get(DATE)) else None
+
+
+def numerics_in(record: bytes) -> int:
+    """Ours is the last field. Version 0.2 wrote none, and may have carried a line's own under that name."""
+    name, value = json.loads(record).popitem()
+    return value if name == "numerics" and isinstance(value, int) else 1
+
+
+def _finite(value: Any) -> Any:
+    """With null for each infinity, which JSON lacks."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 
 def _free_name(name: str, taken: Mapping[str, Any]) -> str:

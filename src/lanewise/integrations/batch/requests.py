@@ -19,15 +19,10 @@ _SYNONYMS = {
     "json_schema": "schema",
 }
 _TRANSLATED = "response_format", "stop_token_ids", "chat_template_kwargs", "tool_choice"
-_IDLE_VALUES: dict[str, Any] = {  # unless it is an option, each is accepted only with the value that asks for nothing
+_IDLE_VALUES: dict[str, Any] = {  # each is accepted only with the value that asks for nothing
     "n": 1,
     "best_of": 1,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "logit_bias": {},
-    "ignore_eos": False,
     "min_tokens": 0,
-    "logprobs": False,
     "top_logprobs": 0,
     "echo": False,
     "suffix": "",
@@ -44,7 +39,7 @@ _IDLE_VALUES: dict[str, Any] = {  # unless it is an option, each is accepted onl
     "guided_grammar": None,
     "structured_outputs": None,
 }
-_KNOWN = {*NAMES, *_TEXTS, *_VARIABLES, *_SYNONYMS, *_TRANSLATED, *_IDLE_VALUES}
+_KNOWN = {*NAMES, *_TEXTS, *_VARIABLES, *_SYNONYMS, *_TRANSLATED, *_IDLE_VALUES, "logprobs"}
 _ABOUT_DELIVERY = {  # in a request's body, these leave the answer as it is
     *("model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "prediction"),
     *("safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
@@ -56,7 +51,8 @@ class Request(NamedTuple):
     texts: Fields  # those of _TEXTS that it has
     options: Fields  # for generating
     variables: Fields  # for the chat template
-    raw: bool = False
+    raw: bool
+    logprobs: bool | None
 
 
 def read_request(fields: Fields) -> Request:
@@ -69,9 +65,11 @@ def read_request(fields: Fields) -> Request:
     if "extra_body" in given:
         given = _opened(given, "extra_body")
     for name, value in given.items():
-        if name in _IDLE_VALUES and name not in NAMES and value != _IDLE_VALUES[name]:
+        if name in _IDLE_VALUES and value != _IDLE_VALUES[name]:
             raise ValueError(f'"{name}": {value!r:.60} is not supported. If it is data, give it another name')
-    return Request(_picked(given, _TEXTS), _options(given), _variables(given), url == _COMPLETION)
+    if not isinstance(logprobs := given.get("logprobs"), bool | None):
+        raise TypeError(f'"logprobs" must be true or false, not {logprobs!r:.60}. If it is data, give it another name')
+    return Request(_picked(given, _TEXTS), _options(given), _variables(given), url == _COMPLETION, logprobs)
 
 
 def _without_gaps(fields: Fields) -> Fields:
