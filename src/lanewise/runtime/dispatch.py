@@ -45,7 +45,7 @@ STOP, EXCEPTION, CONTROL_SIZE = 0, WORD, 128  # just before the workspace
 MAX_ARGUMENTS = 96
 CLUSTER = 8
 _WAKES_EACH = 4  # threads wake one another as a tree
-_MOST_WORK_IN_A_BAND = 1 << 29  # some milliseconds, after which a thread sees the stop word
+MOST_WORK_IN_A_BAND = 1 << 29  # some milliseconds, after which a thread sees the stop word
 WORK_BETWEEN_SIGNALS = 1 << 31  # some tens of milliseconds
 _SPINS_BEFORE_SWEEP = 512
 _SPINS_BEFORE_SLEEP = 8192  # about 0.2 ms
@@ -319,13 +319,16 @@ def run_plan(
         together = maximum(header.together, 1)  # a step that has no items may say 0
         items = (maximum(header.end - header.begin, 0) + together - 1) // together
         work = header.work * together + 1
-        grain, most_band = work_for_a_thread // work + 1, _MOST_WORK_IN_A_BAND // work + 1
-        team, done = minimum(threads, items // grain), Variable(constant(I64, 0))
+        grain, most_band = work_for_a_thread // work + 1, MOST_WORK_IN_A_BAND // work + 1
+        least_band, done = (grain + 3) // 4, Variable(constant(I64, 0))
+        # Sharing must spare the caller a grain. The barrier is then paid for, and more threads cost little.
+        is_worth_sharing = items * (threads - 1) >= grain * threads
+        team = select(is_worth_sharing, minimum(threads, items // least_band), 1)
         # While another caller has the pool, this one works alone.
         with when(team > 1), when((pool + BUSY).compare_and_swap(0, 1)):
             first_item = (pool + NEXT_ITEM).load(I64) + 1
             (pool + NEXT_ITEM).store(first_item + items)
-            posted = _Posted(first_item, items, team, (grain + 3) // 4, most_band, eager, step, control)
+            posted = _Posted(first_item, items, team, least_band, most_band, eager, step, control)
             _lead(target, pool, posted, lambda band: signals.after(band * work))
             (pool + BUSY).publish(0)
             done.value = items
