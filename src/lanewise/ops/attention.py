@@ -10,7 +10,7 @@ from lanewise.kernels.attention.softmax import QUERIES_TOGETHER
 from lanewise.runtime import Argument, Count, Input, Recording, Step, derive, divide_up, value_at
 
 _SHARES_FOR_A_THREAD = 4  # with fewer, contexts are split
-_MOST_ROOM = 64 << 20  # for the segments' partial results
+_ROOM, _ROOM_FOR_A_THREAD = 64 << 20, 4 << 20  # the segments' partial results may take whichever is more
 
 
 def record_attention(
@@ -29,7 +29,8 @@ def record_attention(
     threads = recording.threads
     segments = derive(min, derive(divide_up, context, SEGMENT), divide_up(window - 1, SEGMENT) + 1)
     most_queries = (_SHARES_FOR_A_THREAD * threads if threads > 1 else 0) * QUERIES_TOGETHER
-    capacity = min(most_queries * value_at(segments, recording.largest), _MOST_ROOM // partial_size(heads))
+    room = max(_ROOM, _ROOM_FOR_A_THREAD * threads)
+    capacity = min(most_queries * value_at(segments, recording.largest), room // partial_size(heads))
     splits = derive(_splits, heads, threads, capacity, count, segments)
     shared = {"tokens": tokens, "window": window, "splits": splits, "out": out}
     with recording.temporary():
@@ -50,6 +51,10 @@ def _splits(heads: Heads, threads: int, capacity: int, count: int, segments: int
 
 
 def _together(heads: Heads, threads: int, count: int, splits: int) -> int:
-    """Queries that may read the same keys go together, as far as every thread still has two shares."""
-    share = divide_up(count * heads.queries * splits, 2 * threads)
+    """Queries that may read the same keys go together, as far as every thread still has two shares.
+
+    Those of one token are sure to, so for them one share is enough.
+    """
+    items = count * heads.queries * splits
+    share = max(divide_up(items, 2 * threads), min(heads.group, items // threads))
     return min(count * heads.group, QUERIES_TOGETHER, share)

@@ -12,7 +12,7 @@ from lanewise.ops.panels import Panels
 from lanewise.ops.precisions import Precision
 from lanewise.runtime import Argument, Count, Input, Recording, Step, derive, divide_up
 
-_SHORT_TILE = 16  # tokens, where there are too few rows to go round the threads
+_SHORT_TILE = 4  # tokens, where there are too few rows to go round the threads
 
 
 class Factor(NamedTuple):
@@ -52,7 +52,7 @@ def record_projection(
     group = min(max(each.panels_together for each in precisions), divide_up(sum(panels), recording.threads))
     groups = sum(divide_up(count, group) for count in panels)
     longest = min(each.tile for each in precisions)
-    tiles = derive(divide_up, tokens, min(longest, _SHORT_TILE) if groups < recording.threads else longest)
+    tiles = derive(_tiles, tokens, longest, divide_up(recording.threads, groups))
     length = derive(_tile_length, tokens, tiles)
 
     with recording.temporary():
@@ -80,6 +80,10 @@ def record_projection(
         size = sum(count * each.w.panel_size for count, (own, _) in zip(panels, sections, strict=True) for each in own)
         records_in_tile = length * max(each.records_in_token for each in precisions)
         recording.add(Step(call, tiles * groups, (records_in_tile + 1) * (size // groups)))
+
+
+def _tiles(tokens: int, longest: int, wanted: int) -> int:
+    return max(divide_up(tokens, longest), min(divide_up(tokens, _SHORT_TILE), wanted))
 
 
 def _tile_length(tokens: int, tiles: int) -> int:

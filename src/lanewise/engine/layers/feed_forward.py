@@ -25,7 +25,7 @@ MAX_EXPERTS = 4096
 @dataclass(frozen=True, eq=False, repr=False)
 class Mixture(Rows):
     x: Rows
-    router_logits: Rows  # which it overwrites
+    router_logits: Rows
     stacks: Sequence[Stack]  # the gates, the ups and the downs
     used: int  # by each token
     among_chosen: bool  # whether the weights of a token's experts add up to 1
@@ -41,7 +41,7 @@ class Mixture(Rows):
         k, experts, logits = self.used, self.router_logits.size, run[self.router_logits]
         ids, weights = run.room(run.count * (WORD * k)), run.room(run.count * (4 * k))
         call = choose_experts.bind(run.target, experts, self.among_chosen, logits=logits, k=k, ids=ids, weights=weights)
-        run.add(Step(call, run.count, 64 * k * experts))
+        run.add(Step(call, run.count, 32 * k * experts))
         residual = Residual(run[self.residual], self.residual_scale) if self.residual else None
         record_mixture(run, self.stacks, run.count, k, run[self.x], ids, weights, out, residual)
 
