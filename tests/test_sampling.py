@@ -12,7 +12,7 @@ import pytest
 
 from lanewise.compiler.targets import choose_target
 from lanewise.engine.sampling import Sampler
-from lanewise.kernels.sampling import Draw, sample, scratch_size
+from lanewise.kernels.sampling import Draw, Softmax, sample, score, scratch_size
 from lanewise.runtime import Input, Plan, Step, address, as_words
 
 DRAWN = np.dtype({"names": ["token", "log_probability"], "formats": ["i8", "f4"], "itemsize": 16})
@@ -46,9 +46,11 @@ def run(cases, target=None, threads=1):
     (rows, size), before = logits.shape, logits.tobytes()
     draws, drawn = as_words(word for each in cases for word in words(each)), np.zeros(rows, DRAWN)
     scratch = np.full(rows * scratch_size(size) + 2 * GUARD, 0xFF, np.uint8)
-    call = sample.bind(choose_target(target), size, logits=Input(0), draws=Input(1), scratch=Input(2), drawn=Input(3))
+    target, softmaxes = choose_target(target), np.zeros(rows * Softmax.size, np.uint8)
+    shared = {"logits": Input(0), "softmaxes": address(softmaxes), "drawn": Input(3)}
+    calls = sample.bind(target, size, draws=Input(1), scratch=Input(2), **shared), score.bind(target, size, **shared)
     inputs = address(logits), address(draws), address(scratch) + GUARD, address(drawn)
-    Plan([Step(call, rows, 1 << 20)], 4).run(threads, *inputs)
+    Plan([Step(calls[0], 2 * rows, 1 << 20), Step(calls[1], rows, 1 << 20)], 4).run(threads, *inputs)
     assert logits.tobytes() == before
     assert scratch[:GUARD].min() == scratch[-GUARD:].min() == 0xFF
     return drawn

@@ -25,7 +25,7 @@ from lanewise.kernels.projection import prepare, project
 from lanewise.kernels.quantize import QUANTIZERS, quantize
 from lanewise.kernels.router import choose_experts
 from lanewise.kernels.rows import add_scaled, embed, gate_rows, gather, normalize, soft_cap
-from lanewise.kernels.sampling import sample
+from lanewise.kernels.sampling import sample, score
 from lanewise.ops.precisions import precisions_of
 
 
@@ -78,4 +78,5 @@ def engine_kernels() -> Iterator[tuple[Kernel, tuple[Hashable, ...]]]:
     yield from ((store_heads, (heads, plain)), (store_heads, (heads, gated)), (gate_heads, (heads, gated)))
     yield gate_rows, (37,)
     yield scan, (DeltaHeads(keys=2, values=4, key_size=37, value_size=74, taps=4, tiled=True),)
-    yield from ((kernel, (37,)) for kernel in (embed, gather, normalize, add_scaled, soft_cap, sample, rotations))
+    yield from ((kernel, (37,)) for kernel in (embed, gather, normalize, add_scaled, soft_cap, rotations))
+    yield from ((kernel, (37,)) for kernel in (sample, score))

@@ -15,9 +15,10 @@ from lanewise.engine.graph.rows import Rows
 from lanewise.engine.rounding import rounding_to_nearest
 from lanewise.engine.state.layout import StateLayout
 from lanewise.kernels.attention.heads import PAGE
-from lanewise.kernels.sampling import Drawn, sample, scratch_size
+from lanewise.kernels.sampling import Drawn
 from lanewise.kernels.tokens import MOST_GUESSES, Span, Token
-from lanewise.runtime import Plan, Step, Workspace, address, aligned_bytes, divide_up, fresh_pages
+from lanewise.ops.sampling import record_sampling
+from lanewise.runtime import Plan, Workspace, address, aligned_bytes, divide_up, fresh_pages
 
 _LOGITS_AT_ONCE = 8 << 20
 _drawn = Drawn.layout("token", "log_probability").iter_unpack
@@ -62,10 +63,8 @@ class Network:
         run = Recorder(self.target, self.threads, self.largest, self.graph.layout)
         run.record(result)
         if result is self.graph.logits:
-            scratch = run.room(recorder.OUTPUTS * scratch_size(result.size))
-            places = {"logits": recorder.RESULT, "draws": recorder.DRAW_TABLE, "drawn": recorder.DRAWN}
-            call = sample.bind(self.target, result.size, scratch=scratch, **places)
-            run.add(Step(call, recorder.OUTPUTS, 16 * result.size))
+            places = recorder.RESULT, recorder.DRAW_TABLE, recorder.DRAWN
+            record_sampling(run, self.target, result.size, recorder.OUTPUTS, *places)
         return run.plan(len(recorder.INPUTS), from_ram=True)
 
     def forward(self, batch: Batch, result: Rows) -> bool:

@@ -45,6 +45,13 @@ class Drawn(Struct):
     log_probability: Float  # under the logits as the model gave them; NaN for NO_TOKEN
 
 
+class Softmax(Struct):
+    """Of a row's logits, as the model gave them."""
+
+    peak: Float
+    total: Value  # the bits of a float64; NaN if a logit is, or if the peak is infinite
+
+
 def scratch_size(vocabulary: int) -> int:
     """Bytes for each row: two arrays of 32 bits for each token, each with room for a whole vector after its end."""
     return 2 * CACHE_LINE * (4 * vocabulary // CACHE_LINE + 2)
@@ -80,20 +87,20 @@ def _draw_at_random(target: Target, logits: Logits, peak: Value, draw: Draw, wei
     return token.value
 
 
-def _draw(target: Target, raw: Logits, raw_peak: Value, draw: Draw, scratch: Pointer) -> Value:
+def _draw(target: Target, raw: Logits, draw: Draw, scratch: Pointer) -> Value:
     settings, token = Settings.load(draw.settings), Variable(constant(I64, NO_TOKEN))
     floats, integers = scratch, scratch + scratch_size(raw.size) // 2
     is_adjusted = settings.adjusts.differs(0) | draw.mask.address.differs(0)
-    logits, peak = Logits(raw.start.unless(is_adjusted, floats), raw.size), Variable(raw_peak)
+    logits = Logits(raw.start.unless(is_adjusted, floats), raw.size)
     with when(is_adjusted):
         adjust(raw, settings, draw.history, draw.length, draw.mask, out=floats, counts=integers)
-        peak.value = logits.peak()
-    with when(is_finite(peak.value)):
+    peak = logits.peak()
+    with when(is_finite(peak)):
         is_greedy = settings.temperature.view(F64).equals(0)
         with when(is_greedy):
-            token.value = logits.first_with(peak.value)
+            token.value = logits.first_with(peak)
         with when(~is_greedy):
-            token.value = _draw_at_random(target, logits, peak.value, draw, floats, integers)
+            token.value = _draw_at_random(target, logits, peak, draw, floats, integers)
     return token.value
 
 
@@ -107,17 +114,35 @@ def sample(
     logits: Pointer,
     draws: Pointer,
     scratch: Pointer,
+    softmaxes: Pointer,
     drawn: Pointer,
 ) -> None:
-    """An item is a row of float32 logits, which it leaves unchanged."""
-    for row in loop(begin, end):
+    """A row of float32 logits, which it leaves unchanged, has two items: its `Softmax`, and its token.
+
+    So two threads can share a row. `score` must follow.
+    """
+    for item in loop(begin, end):
+        row, is_token = item // 2, (item % 2).equals(1)
         raw, draw = Logits(logits + row * 4 * vocabulary, vocabulary), Draw.load(draws, row)
-        peak = raw.peak()
-        total = raw.total_weight(target, peak, log2(e))  # NaN if a logit is, or if the peak is infinite
-        token = Variable(draw.token)
-        with when(is_finite(total) & draw.settings.address.differs(0)):
-            token.value = _draw(target, raw, peak, draw, scratch + row * scratch_size(vocabulary))
-        has_token = is_finite(total) & (token.value.to(U64) < vocabulary)
-        logit = Array(F32, 0, raw.start)[select(has_token, token.value, 0)]
-        log_probability = (logit.to(F64) - peak.to(F64) - logarithm(total)).to(F32)
-        Drawn(select(has_token, token.value, NO_TOKEN), select(has_token, log_probability, nan)).store(drawn, row)
+        with when(~is_token):
+            peak = raw.peak()
+            Softmax(peak, raw.total_weight(target, peak, log2(e)).view(I64)).store(softmaxes, row)
+        with when(is_token):
+            token = Variable(draw.token)
+            with when(draw.settings.address.differs(0)):
+                token.value = _draw(target, raw, draw, scratch + row * scratch_size(vocabulary))
+            Drawn(token.value, constant(F32, nan)).store(drawn, row)
+
+
+@Kernel
+def score(
+    target: Target, vocabulary: int, *, begin: Value, end: Value, logits: Pointer, softmaxes: Pointer, drawn: Pointer
+) -> None:
+    """An item is a row, whose `Drawn` it completes."""
+    for row in loop(begin, end):
+        token, softmax = Drawn.load(drawn, row).token, Softmax.load(softmaxes, row)
+        total = softmax.total.view(F64)
+        has_token = is_finite(total) & (token.to(U64) < vocabulary)
+        logit = Array(F32, 0, logits)[row * vocabulary + select(has_token, token, 0)]
+        log_probability = (logit.to(F64) - softmax.peak.to(F64) - logarithm(total)).to(F32)
+        Drawn(select(has_token, token, NO_TOKEN), select(has_token, log_probability, nan)).store(drawn, row)
