@@ -26,14 +26,14 @@ def alternate(timers: Sequence[Callable[[], float]], rounds: int) -> list[float]
 
 
 @contextmanager
-def pinned() -> Iterator[int | None]:
+def pinned(choose: Callable[[set[int]], int] = max) -> Iterator[int | None]:
     """Keeps this thread, and processes that it starts, on one core. Gives the core, or None where the OS cannot."""
     if not hasattr(os, "sched_setaffinity"):
         yield None
         return
     allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {max(allowed)})
+    os.sched_setaffinity(0, {choose(allowed)})
     try:
-        yield max(allowed)
+        yield choose(allowed)
     finally:
         os.sched_setaffinity(0, allowed)
