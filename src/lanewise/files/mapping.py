@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from lanewise.files.errors import ModelFileError
 from lanewise.runtime import address, owner
 
-_MAPPED_TOGETHER = 2 << 20  # touching a page can bring in this much around it
 _READ_AT_ONCE = 1 << 30  # macOS refuses 2 GiB
 
 
@@ -28,7 +27,7 @@ class MappedFile(mmap.mmap):
     def __init__(self, path: Path, descriptor: int, opened: os.stat_result) -> None:
         self.path, self._opened, self._descriptor = path, opened, os.dup(descriptor)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._start = address(np.frombuffer(self, np.uint8))
+        self.start = address(np.frombuffer(self, np.uint8))
         self._seeking = threading.Lock()
 
     def check(self) -> None:
@@ -47,8 +46,8 @@ class MappedFile(mmap.mmap):
 
     def span(self, view: NDArray[np.uint8]) -> range:
         """The offsets from a view's first byte to its last."""
-        low, high = byte_bounds(view)
-        return range(low - self._start, high - self._start)
+        low, high = (address(view), address(view) + view.nbytes) if view.flags.c_contiguous else byte_bounds(view)
+        return range(low - self.start, high - self.start)
 
     def read_into(self, buffer: NDArray[np.uint8], offset: int) -> None:
         """By ordinary reads, which come up short where touching the mapping would end the process."""
@@ -97,22 +96,13 @@ def read(view: NDArray[np.uint8], buffer: NDArray[np.uint8] | None = None) -> ND
     if buffer is None or buffer.size < len(span):
         buffer = np.empty(len(span), np.uint8)
     file.read_into(buffer[: len(span)], span.start)
-    return np.ndarray(view.shape, view.dtype, buffer, address(view) - byte_bounds(view)[0], view.strides)
+    return np.ndarray(view.shape, view.dtype, buffer, address(view) - file.start - span.start, view.strides)
 
 
 def read_ahead(view: NDArray[np.uint8]) -> None:
     """If it is part of a mapped file, asks the OS to start fetching it from the disk."""
-    _advise(view, "MADV_WILLNEED", mmap.PAGESIZE)
-
-
-def release(view: NDArray[np.uint8]) -> None:
-    """If it is part of a mapped file, takes it out of this process's memory until it is next used."""
-    _advise(view, "MADV_DONTNEED", _MAPPED_TOGETHER)
-
-
-def _advise(view: NDArray[np.uint8], advice: str, unit: int) -> None:
     file = mapped_file_of(view)
-    if file is not None and view.size and hasattr(mmap, advice):
+    if file is not None and view.size and hasattr(mmap, "MADV_WILLNEED"):
         span = file.span(view)
-        first = span.start - span.start % unit
-        file.madvise(getattr(mmap, advice), first, span.stop - first + unit)
+        first = span.start - span.start % mmap.PAGESIZE
+        file.madvise(mmap.MADV_WILLNEED, first, span.stop - first)

@@ -17,7 +17,7 @@ from lanewise.kernels.epilogue import Epilogue, gated_product
 from lanewise.kernels.expand import contract, expand
 from lanewise.kernels.experts import mix, multiply_tiles, prepare_tiles, route
 from lanewise.kernels.multiply import floats, multiply, sums
-from lanewise.kernels.pack import pack, pad_last_panel
+from lanewise.kernels.pack import pack, pack_pieces, pad_last_panel
 from lanewise.kernels.panels.columns import span_length
 from lanewise.kernels.panels.layout import LAYOUTS, BlockLayout, find_layout
 from lanewise.kernels.peak import peak_weights
@@ -54,6 +54,8 @@ def kernels(target: Target, format: Format, layout_name: str) -> Iterator[tuple[
     )
     if format.name in QUANTIZERS:
         yield quantize, (format,)
+    if not layout.mapped:
+        yield pack_pieces, (layout,)
     if layout.expanded:
         yield from ((expand, (format,)), (contract, (format,)))
     elif layout.mapped:

@@ -1,8 +1,27 @@
 """From a file's rows to what kernels read, and back."""
 
-from lanewise.compiler import U8, Index, Kernel, Pointer, Target, Value, loop, minimum, when
+from typing import NamedTuple
+
+from lanewise.compiler import (
+    I64,
+    U8,
+    Index,
+    Kernel,
+    Pointer,
+    Struct,
+    Target,
+    Value,
+    Variable,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    scratch,
+    when,
+)
+from lanewise.kernels.expand import expand
 from lanewise.kernels.panels.floats import bits_of
-from lanewise.kernels.panels.layout import FloatLayout, Layout
+from lanewise.kernels.panels.layout import FloatLayout, Layout, find_layout
 from lanewise.kernels.panels.regroup import regroup, ungroup
 from lanewise.kernels.panels.sources import TAIL_ROWS, Operand, packed_blocks
 from lanewise.kernels.panels.transpose import store_tile, tile_shape
@@ -67,6 +86,82 @@ def _copy_floats(
                 store_tile(target, element, sources, in_panel(lane, column))
     with when(tiles * width < cols):
         one_by_one(tiles * width)
+
+
+class Packer(NamedTuple):
+    """Fills a matrix of either packed layout, by calling the compiled `pack` for the compact one, and `expand`."""
+
+    target: Target
+    layout: Layout
+    packer: Pointer
+    expander: Pointer | None
+
+    def fill(self, matrix: Operand, first: Value, stop: Value, raw: Pointer, stride: Value, rows: Value) -> None:
+        """The panels from `first` up to `stop`."""
+        target, layout, (body, aside, blocks) = self.target, self.layout, matrix
+        if not layout.expanded:
+            pack.call(
+                self.packer, first, stop, body=body, aside=aside, blocks=blocks, raw=raw, raw_stride=stride, rows=rows
+            )
+            return
+        assert self.expander
+        find = packed_blocks(target, layout, matrix)
+        staged = scratch(find_layout(layout.format, "compact").block_size(target))
+        for panel in loop(first, stop):
+            row = panel * target.lanes
+            for index in loop(blocks):  # a block at a time, by way of the stack
+                source, block = raw + row * stride + index * layout.format.block_bytes, find(panel * blocks + index)
+                pack.call(
+                    self.packer,
+                    0,
+                    1,
+                    body=staged,
+                    aside=block.aside,
+                    blocks=1,
+                    raw=source,
+                    raw_stride=stride,
+                    rows=rows - row,
+                )
+                expand.call(self.expander, 0, 1, count=1, compact=staged, expanded=block.vectors)
+
+
+class Piece(Struct):
+    """Some of a matrix's panels. `raw` is where its row 0 would be."""
+
+    body: Pointer
+    aside: Pointer
+    raw: Pointer
+    raw_stride: Value
+    first_panel: Value
+    panels: Value
+
+
+@Kernel
+def pack_pieces(
+    target: Target,
+    layout: Layout,
+    *,
+    begin: Value,
+    end: Value,
+    packer: Pointer,
+    expander: Pointer,
+    blocks: Value,
+    rows: Value,
+    pieces: Pointer,
+    count: Value,
+) -> None:
+    """An item is a panel, counted through all the pieces. Their matrices have one shape."""
+    before = Variable(constant(I64, 0))
+    for index in loop(count):
+        piece = Piece.load(pieces, index)
+        start, stop = maximum(begin - before.value, 0), minimum(end - before.value, piece.panels)
+        before.value += piece.panels
+        with when(start < stop):
+            matrix, panels = (
+                Operand(piece.body, piece.aside, blocks),
+                (piece.first_panel + start, piece.first_panel + stop),
+            )
+            Packer(target, layout, packer, expander).fill(matrix, *panels, piece.raw, piece.raw_stride, rows)
 
 
 @Kernel

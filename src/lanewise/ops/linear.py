@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lanewise.ops.arguments import FLOAT32, Shape, check_columns, check_input, check_matrix, check_out, check_rows
+from lanewise.ops.mapped import checked
 from lanewise.ops.matrix import Matrix
 from lanewise.ops.panels import Panels
 from lanewise.ops.precisions import check_precision, choose_precision, fixed_planes
@@ -69,7 +70,9 @@ def find_projection(
             )
         pairs = zip((w, up), scales, strict=True)
         factors = [Factor(each, choose_precision(each, precision, planes), scale) for each, scale in pairs if each]
-        projection = w.remember(key, Projection(factors, x_shape, rows))
+        projection = Projection(factors, x_shape, rows)
+        projection.plan = checked(projection.plan, [w, up])
+        w.remember(key, projection)
     return projection
 
 

@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from lanewise.compiler.targets import choose_target
 from lanewise.formats import Format, find_format
 from lanewise.kernels.panels.layout import find_layout
-from lanewise.ops.mapped import MappedPanels
+from lanewise.ops.mapped import MappedPanels, checked
+from lanewise.ops.packing import pack_stack
 from lanewise.ops.panels import Panels
 from lanewise.ops.stack import Stack
-from lanewise.runtime import Plan, aligned_bytes, as_array, thread_count
+from lanewise.runtime import Plan, aligned_bytes, as_array, source_check, thread_count
 
 
 class Matrix:
@@ -47,9 +48,18 @@ class Matrix:
         kind = MappedPanels if layout == "mapped" else Panels
         stack, size = raw if raw.ndim == 3 else raw[None], kind.size(*shape)
         memory = aligned_bytes(len(stack) * size).reshape(len(stack), size)
-        self._adopt([kind(*shape, part) for part in memory], layout, stacked=raw.ndim == 3)
-        for panels, rows in zip(self._stack, stack, strict=True):
-            panels.fill(rows, threads)
+        check = source_check(raw)
+        check()
+        if layout == "mapped":
+            panels: list[Panels] = []
+            for own, rows in zip(memory, stack, strict=True):
+                panels.append(mapped := MappedPanels(*shape, own, rows))
+                mapped.pad()
+        else:
+            panels = [Panels(*shape, own) for own in memory]
+            pack_stack(panels, stack, threads)
+        check()
+        self._adopt(panels, layout, stacked=raw.ndim == 3)
 
     def _adopt(self, stack: list[Panels], layout: str, stacked: bool) -> None:
         self._stack, self._layout, self._stacked = stack, layout, stacked
@@ -121,7 +131,7 @@ class Matrix:
                 for panels, part in zip(self._stack, out, strict=True)
                 for i, row in enumerate(indices.ravel().tolist())
             ]
-        Plan(steps).run(thread_count(None))
+        checked(Plan(steps), self._stack[:1]).run(thread_count(None))
         return out if self._stacked else out[0]
 
 

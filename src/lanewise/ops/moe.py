@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lanewise.ops.arguments import FLOAT32, Shape, check_columns, check_input, check_stack
+from lanewise.ops.mapped import checked
 from lanewise.ops.matrix import Matrix
 from lanewise.ops.mixture import record_mixture
 from lanewise.ops.stack import Stack
@@ -67,7 +68,7 @@ def _record(stacks: tuple[Stack, Stack, Stack], tokens: int, k: int) -> Plan:
     for first in range(0, tokens if k and rows else 0, most):
         x, ids, weights, out = (Input(number, first * stride) for number, stride in enumerate(strides))
         record_mixture(recording, stacks, min(most, tokens - first), k, x, ids, weights, out)
-    return recording.plan(inputs=4)
+    return checked(recording.plan(inputs=4), (stack.matrices[0] for stack in stacks))
 
 
 def check_fit(gate: Stack, up: Stack, down: Stack) -> None:

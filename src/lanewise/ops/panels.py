@@ -1,4 +1,4 @@
-"""The packed weights of one matrix, and the steps that fill and read them."""
+"""The packed weights of one matrix, and the steps that read them."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise.compiler import CACHE_LINE, Kernel, Target
+from lanewise.compiler import CACHE_LINE, Target
 from lanewise.kernels.dequantize import dequantize
-from lanewise.kernels.expand import contract, expand
+from lanewise.kernels.expand import contract
 from lanewise.kernels.pack import pack
 from lanewise.kernels.panels.layout import Layout, find_layout
 from lanewise.kernels.peak import peak_weights
 from lanewise.runtime import Plan, Step, address, aligned_bytes
 
-_REGROUP_WORK = 16  # regrouping a byte takes about as long as multiplying it by this many tokens
+REGROUP_WORK = 16  # regrouping a byte takes about as long as multiplying it by this many tokens
 _PLANS_KEPT = 256
 T = TypeVar("T")
 _serials = itertools.count()
@@ -63,26 +63,21 @@ class Panels:
         if self._peak is None:
             peaks = np.empty(self.count * self.lanes, np.float32)
             call = peak_weights.bind(self.target, self.layout, **self.operand, out=address(peaks))
-            Plan([Step(call, self.count, _REGROUP_WORK * self.panel_size)]).run(threads)
+            Plan([Step(call, self.count, REGROUP_WORK * self.panel_size)]).run(threads)
             self._peak = float(np.nan_to_num(peaks, nan=np.inf, posinf=np.inf).max(initial=0))
         return self._peak
-
-    def fill(self, raw: NDArray[np.uint8], threads: int) -> None:
-        """`raw` is [rows, row_bytes], with the bytes of a row adjacent."""
-        compact = self._compact()
-        Plan([compact._regroup(raw, backwards=False), *self._convert(expand, compact)]).run(threads)
-        if compact is not self:
-            self._aside()[:] = compact._aside()
 
     def to_bytes(self, threads: int) -> NDArray[np.uint8]:
         self.empty_into(raw := np.empty((self.rows, self.blocks * self.layout.format.block_bytes), np.uint8), threads)
         return raw
 
     def empty_into(self, raw: NDArray[np.uint8], threads: int) -> None:
-        compact = self._compact()
-        if compact is not self:
-            compact._aside()[:] = self._aside()
-        Plan([*self._convert(contract, compact), compact._regroup(raw, backwards=True)]).run(threads)
+        """`raw` is [rows, row_bytes], with the bytes of a row adjacent."""
+        w = self._contracted(threads) if self.layout.expanded else self
+        call = pack.bind(
+            w.target, w.layout, True, **w.operand, raw=address(raw), raw_stride=raw.strides[0], rows=w.rows
+        )
+        Plan([Step(call, w.count, REGROUP_WORK * w.panel_size)]).run(threads)
 
     def dequantize_step(self, first_row: int, out: NDArray[np.float32]) -> Step:
         """Fills the contiguous `out` with rows from `first_row` on."""
@@ -90,26 +85,16 @@ class Panels:
         call = dequantize.bind(
             self.target, self.layout, **self.operand, out=address(out), first_row=first_row, rows=len(out)
         )
-        return Step(call, panels.stop, _REGROUP_WORK * self.panel_size, begin=panels.start)
+        return Step(call, panels.stop, REGROUP_WORK * self.panel_size, begin=panels.start)
 
-    def _compact(self) -> Panels:
-        """These panels if they are compact, or else room for them."""
-        if not self.layout.expanded:
-            return self
+    def _contracted(self, threads: int) -> Panels:
+        """A compact copy."""
         shape = self.target, find_layout(self.layout.format, "compact"), self.rows, self.blocks
-        return Panels(*shape, aligned_bytes(Panels.size(*shape)))
+        compact, count = Panels(*shape, aligned_bytes(Panels.size(*shape))), self.count * self.blocks
+        compact._aside()[:] = self._aside()
+        call = contract.bind(self.target, self.layout.format, count=count, compact=compact.body, expanded=self.body)
+        Plan([Step(call, count, REGROUP_WORK * self.layout.block_size(self.target))]).run(threads)
+        return compact
 
     def _aside(self) -> NDArray[np.uint8]:
         return self.memory[self.aside - self.body :][: self.count * self.blocks * self.layout.aside_size(self.target)]
-
-    def _regroup(self, raw: NDArray[np.uint8], backwards: bool) -> Step:
-        rows = {"raw": address(raw), "raw_stride": raw.strides[0], "rows": self.rows}
-        call = pack.bind(self.target, self.layout, backwards, **self.operand, **rows)
-        return Step(call, self.count, _REGROUP_WORK * self.panel_size)
-
-    def _convert(self, kernel: Kernel, compact: Panels) -> list[Step]:
-        if compact is self:
-            return []
-        count = self.count * self.blocks
-        call = kernel.bind(self.target, self.layout.format, count=count, compact=compact.body, expanded=self.body)
-        return [Step(call, count, _REGROUP_WORK * self.layout.block_size(self.target))]

@@ -28,7 +28,7 @@ class Stack:
         """Names it in a cache of plans, without keeping it alive."""
         return self.matrices[0].serial, np.array(self.scales).tobytes()
 
-    @cached_property
+    @property
     def table(self) -> NDArray[np.int64]:
         """An `Expert` for each matrix, for kernels."""
         pairs = zip(self.matrices, self.scales, strict=True)

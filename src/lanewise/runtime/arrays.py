@@ -58,3 +58,12 @@ def fresh_pages(size: int) -> NDArray[np.uint8]:
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)
+
+
+def use_small_pages(part: NDArray[np.uint8]) -> None:
+    """For a contiguous part of some `fresh_pages`, before it is written to."""
+    pages: Any = owner(part)
+    start = address(part) - address(np.frombuffer(pages, np.uint8))
+    before = start % mmap.PAGESIZE
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_NOHUGEPAGE, start - before, before + part.size)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from lanewise.engine.graph.network import Graph, Network
 from lanewise.engine.layers import Scope
 from lanewise.engine.layers.scaling import longest_context
+from lanewise.engine.loading.budget import MOST_IN_A_PASS, Budget
 from lanewise.engine.loading.checkpoint import Checkpoint
 from lanewise.engine.loading.contents import Contents
 from lanewise.engine.loading.settings import Settings
@@ -13,15 +14,9 @@ from lanewise.engine.loading.weights import Weights
 from lanewise.engine.rounding import rounding_to_nearest
 from lanewise.engine.scheduling.scheduler import Scheduler
 from lanewise.files.errors import ModelFileError
-from lanewise.kernels.attention.heads import PAGE
-from lanewise.kernels.multiply import MAX_TOKENS
-from lanewise.runtime.machine import free_memory
 from lanewise.text import Tokenizer
 
 _USUAL_CONTEXT = 4096  # to leave room for, unless a context is asked for
-_MOST_IN_A_PASS = 512
-_WORTH_KEEPING = 32_768  # tokens, or two contexts if that is more
-_SNAPSHOTS_WORTH_KEEPING = 64
 
 
 class Choices(NamedTuple):
@@ -57,14 +52,16 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
         raise ValueError(f"context is {choices.context:,}, and {source} was made for at most {longest:,} tokens")
 
     context = choices.context or longest
-    cache = graph.layout.size_for(choices.context or min(longest, _USUAL_CONTEXT), _MOST_IN_A_PASS)
-    layout = storage.fill(choices.memory, spare=cache)
-    tokens = pass_size(storage.threads, storage.has_experts or storage.maps_weights)
-    network = Network(graph, storage.target, storage.threads, tokens, context, storage.check)
-    scheduler = Scheduler(network, context, *_budget(source, network, storage, choices.memory))
+    cache = graph.layout.size_for(choices.context or min(longest, _USUAL_CONTEXT), MOST_IN_A_PASS)
+    budget = Budget(storage, choices.memory)
+    network = budget.arrange(
+        lambda tokens: Network(graph, storage.target, storage.threads, tokens, context, storage.check), cache
+    )
+    scheduler = Scheduler(network, context, *budget.cache_limits(source, network))
+    storage.fill()
     name, settings = checkpoint.architecture.name, checkpoint.settings
     contents = Contents(name, settings, checkpoint.is_gguf, checkpoint.text_files, weights.held)
-    return Assembly(scheduler, tokenizer, contents, layout)
+    return Assembly(scheduler, tokenizer, contents, storage.layout)
 
 
 def trace(checkpoint: Checkpoint, weights: Weights) -> Graph:
@@ -72,25 +69,3 @@ def trace(checkpoint: Checkpoint, weights: Weights) -> Graph:
     logits = checkpoint.architecture.forward(model)
     weights.refuse_unused()
     return Graph(logits, model.hidden_states, model.state)
-
-
-def pass_size(threads: int, gains_from_more: bool) -> int:
-    """The most tokens in a pass. A request that arrives waits for one to end, so it is no longer than is useful.
-
-    A product takes a tile at a time. But an expert sees only some of the tokens, and a disk is slow to read.
-    """
-    return _MOST_IN_A_PASS if gains_from_more else min(MAX_TOKENS * max(threads // 4, 1), _MOST_IN_A_PASS)
-
-
-def _budget(source: str, network: Network, storage: Storage, memory: int | None) -> tuple[int, int]:
-    """The `Arena`'s limit, and how much of that it may fill with prefixes that nothing is using."""
-    layout, largest = network.graph.layout, network.largest
-    least = layout.size_for(PAGE, largest.tokens)
-    if memory is not None:
-        if (limit := memory - storage.nbytes - network.nbytes) < least:
-            raise MemoryError(f"memory is {memory:,} bytes, and {source} needs at least {memory - limit + least:,}")
-        return limit, limit
-    limit = max(free_memory() * 9 // 10 - network.nbytes, least)
-    tokens = max(_WORTH_KEEPING, 2 * largest.context)
-    useful = layout.size_for(tokens, tokens) + _SNAPSHOTS_WORTH_KEEPING * layout.recurrent_size
-    return limit, min(limit // 3, useful)

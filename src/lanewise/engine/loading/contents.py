@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.engine.loading.checkpoint import HEADER, Checkpoint, gguf_settings
+from lanewise.engine.loading.layouts import as_shares
 from lanewise.engine.loading.weights import Held
 from lanewise.engine.models import ARCHITECTURES
 from lanewise.files.gguf_header import parse_header
@@ -36,9 +37,7 @@ class Contents:
         for shape, content in self.tensors.values():
             if isinstance(content, list):
                 counts[content[0].layout.format.name] += prod(shape)
-        if len(counts) == 1:
-            return next(iter(counts))
-        return " + ".join(f"{100 * count / counts.total():.3g}% {name}" for name, count in counts.most_common())
+        return as_shares(counts)
 
     def save(self) -> dict[str, Any]:
         """Only built-in types and arrays. Each tensor is its format, its shape and GGUF's own bytes."""

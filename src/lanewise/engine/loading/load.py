@@ -8,10 +8,11 @@ from numbers import Integral
 from lanewise.compiler.targets import choose_target
 from lanewise.engine.loading.assembly import Choices
 from lanewise.engine.loading.checkpoint import Checkpoint, read_gguf
+from lanewise.engine.loading.filling import PLAIN_FLOATS
 from lanewise.engine.loading.huggingface import read_folder
 from lanewise.engine.loading.settings import MAX_COUNT
 from lanewise.engine.loading.sizes import parse_size
-from lanewise.engine.loading.storage import PLAIN_FLOATS, Storage
+from lanewise.engine.loading.storage import Storage
 from lanewise.engine.model import Model
 from lanewise.engine.models import ARCHITECTURES, MODEL_TYPES
 from lanewise.engine.sampling.options import check_number
@@ -42,9 +43,9 @@ def load(
         threads: the most to use. By default LANEWISE_THREADS, or else the usable cores.
         context: the most tokens in a sequence. By default the model's own limit. It costs nothing until it is used.
         quantize: "Q8_0", "Q4_K" or "Q4_0", for a model that is stored as floats.
-        layout: "compact", "expanded" or "mapped". By default, the fastest that fits in memory.
+        layout: "compact", "expanded" or "mapped". By default, each matrix has the fastest that fits in memory.
         target: the instruction set. By default LANEWISE_TARGET, or else the best that this CPU has.
-        memory: the most for the weights and the cache together, such as "8G". By default, what is free.
+        memory: the most for the weights, the workspace and the cache together, such as "8G". By default, what is free.
         revision: a branch, tag or commit, for a hub name.
         chat_template: the source of a Jinja template, in place of the model's own.
         pretokenizer: a name that llama.cpp has for one, in place of a GGUF file's `tokenizer.ggml.pre`.

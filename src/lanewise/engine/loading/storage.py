@@ -1,110 +1,98 @@
 """How a model's matrices are held: in which format and layout, and in what memory."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.compiler import Target
-from lanewise.files.errors import ModelFileError
-from lanewise.files.mapping import release
+from lanewise.engine.loading.filling import PLAIN_FLOATS, fill
+from lanewise.engine.loading.layouts import Layouts, Planned, all_in, describe, fastest_within, total_size
+from lanewise.files.mapping import MappedFile, mapped_file_of
 from lanewise.files.stored import Stored
-from lanewise.formats import FORMATS, BlockFormat, Codebook, Format
-from lanewise.kernels.panels.codebooks import fits_in_registers
-from lanewise.kernels.panels.layout import Layout, check_layout, find_layout
+from lanewise.formats import FORMATS, Format
+from lanewise.kernels.panels.layout import check_layout
 from lanewise.ops.mapped import MappedPanels
 from lanewise.ops.panels import Panels
-from lanewise.ops.quantize import format_to_fit, quantize_in_pieces
-from lanewise.runtime import fresh_pages
-from lanewise.runtime.machine import free_memory
+from lanewise.ops.quantize import format_to_fit
+from lanewise.runtime import fresh_pages, numa, use_small_pages
 
-PLAIN_FLOATS = "F32", "F16", "BF16"
-
-
-def as_floats(raw: NDArray[np.uint8], format: str) -> NDArray[np.float32]:
-    """A new array, from F32, F16 or BF16."""
-    if format == "BF16":
-        return np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-    return raw.view({"F32": np.float32, "F16": np.float16}[format]).astype(np.float32)
-
-
-class _Planned(NamedTuple):
-    tensor: Stored
-    format: Format
-    stack: list[Panels]
+# A node's share of a matrix lies in two runs. In a shorter one, too many huge pages would also hold another node's.
+_SHARE_FOR_HUGE_PAGES = 32 << 20
 
 
 class Storage:
-    """Gives each matrix its panels at once, and fills them all later: so a model is checked before the slow part."""
+    """Matrices are planned, then arranged, then filled: so a model is checked before the slow part."""
 
     def __init__(self, target: Target, threads: int, layout: str | None) -> None:
         if layout is not None:
             check_layout(layout)
-        self.target, self.threads, self._layout = target, threads, layout
+        self.target, self.threads, self._asked = target, threads, layout
         self.quantize: Format | None = None  # for the matrices that are stored as floats, but for routers
-        self._planned: list[_Planned] = []
-        self.nbytes, self.has_experts, self.maps_weights = 0, False, False
+        self._planned: list[Planned] = []
+        self._layouts: Layouts = {}
+        self._still_read: set[MappedFile] = set()
+        self.layout, self.nbytes, self.has_experts, self.maps_weights = "", 0, False, False
 
     def plan(self, tensor: Stored, role: str) -> list[Panels]:
-        """The list is empty until `fill` has run."""
+        """The list is empty until `arrange` has run."""
         format = FORMATS[tensor.format]
         self.has_experts |= role == "experts"
         if self.quantize and tensor.format in PLAIN_FLOATS and role != "router":
             format = format_to_fit(self.quantize, tensor.shape[-1], role == "vocabulary") or format
-        self._planned.append(planned := _Planned(tensor, format, []))
+        self._planned.append(planned := Planned(tensor, role, format, self.target))
         return planned.stack
 
-    def _arrange(self, planned: _Planned, choice: str) -> tuple[type[Panels], tuple[Target, Layout, int, int]]:
-        """The kind of panels for each of its parts, and what they are made from."""
-        tensor, format, _ = planned
-        codebook = format.weights if isinstance(format, BlockFormat) else None
-        gains = isinstance(codebook, Codebook) and not fits_in_registers(self.target, codebook)
-        if (choice == "mapped" and format.name != tensor.format) or (
-            choice == "expanded" and not (gains or self._layout)
-        ):
-            choice = "compact"
-        shape = self.target, find_layout(format, choice), tensor.shape[-2], tensor.shape[-1] // format.block
-        return MappedPanels if choice == "mapped" else Panels, shape
+    @property
+    def mapped_bytes(self) -> int:
+        """Of the files that the planned matrices lie in."""
+        return sum(map(len, _files_of(self._planned)))
 
-    def _total(self, choice: str) -> int:
-        arranged = ((len(planned.tensor.parts), *self._arrange(planned, choice)) for planned in self._planned)
-        return sum(parts * kind.size(*shape) for parts, kind, shape in arranged)
+    def arrange(self, room: int, room_to_expand: int) -> bool:
+        """Gives each matrix its panels, in memory that is not yet touched. Returns whether any has moved.
+
+        They lie in one block in the order of their use, which streams best.
+        """
+        asked, planned = self._asked, self._planned
+        layouts = all_in(asked, planned) if asked else fastest_within(planned, room, room_to_expand)
+        if layouts == self._layouts:
+            return False
+        self._layouts, self.layout, self.maps_weights = layouts, describe(layouts), "mapped" in layouts.values()
+        self._still_read = _files_of(each for each in planned if layouts[each] == "mapped")
+        self.nbytes = total_size(layouts)
+        for each in planned:
+            each.stack.clear()
+        memory = fresh_pages(self.nbytes)
+        for each in sorted(planned, key=lambda each: layouts[each] == "mapped"):  # only packed panels keep alignment
+            size = each.sizes[layouts[each]]
+            self._place(each, memory[:size].reshape(len(each.tensor.parts), -1))
+            memory = memory[size:]
+        return True
+
+    def _place(self, planned: Planned, memory: NDArray[np.uint8]) -> None:
+        layout, nodes = self._layouts[planned], numa.node_count(self.threads)
+        shape = planned.shape(layout)
+        if layout == "mapped":
+            planned.stack += (MappedPanels(*shape, *pair) for pair in zip(memory, planned.tensor.parts, strict=True))
+            return
+        planned.stack += (Panels(*shape, own) for own in memory)
+        if nodes > 1 and memory.shape[1] < nodes * _SHARE_FOR_HUGE_PAGES:
+            use_small_pages(memory)
+
+    def fill(self) -> None:
+        """And lets go of the files that are no longer needed."""
+        fill(self._planned, self.threads)
+        self._planned, self._layouts = [], {}
+        self.check()
 
     def check(self) -> None:
         """Raises if a file that the matrices still read has changed."""
+        for file in self._still_read:
+            file.check()
 
-    def _choose_layout(self, memory: int | None, spare: int) -> str:
-        free, compact = (memory or free_memory()) - spare, self._total("compact")
-        return "expanded" if compact < self._total("expanded") < free / 2 else "compact" if compact < free else "mapped"
 
-    def fill(self, budget: int | None, spare: int) -> str:
-        """Returns the layout, which leaves `spare` bytes free if any can.
-
-        Matrices lie in one block of memory in the order of their use, which streams best.
-        """
-        choice = self._layout or self._choose_layout(budget, spare)
-        self.maps_weights = choice == "mapped"
-        self.nbytes = self._total(choice)
-        memory = fresh_pages(self.nbytes)
-        for planned in self._planned:
-            kind, shape = self._arrange(planned, choice)
-            for _ in planned.tensor.parts:
-                own, memory = np.split(memory, [kind.size(*shape)])
-                planned.stack.append(kind(*shape, own))
-        # A matrix is in memory twice while it is packed, so the largest go first, while little else is.
-        for tensor, format, stack in sorted(self._planned, key=lambda planned: -planned.tensor.parts[0].size):
-            for panels, raw in zip(stack, tensor.parts, strict=True):
-                panels.fill(raw if format.name == tensor.format else self._quantized(tensor, raw, format), self.threads)
-                release(raw)
-        return choice
-
-    def _quantized(self, tensor: Stored, raw: NDArray[np.uint8], format: Format) -> NDArray[np.uint8]:
-        def floats(rows: slice) -> NDArray[np.float32]:
-            widened = as_floats(raw[rows], tensor.format)
-            release(raw[rows])
-            return widened
-
-        try:
-            return quantize_in_pieces(floats, len(raw), tensor.shape[-1], format, self.target, self.threads)
-        except ValueError:
-            raise ModelFileError(f"the tensor {tensor.name!r} has a weight that {format.name} cannot reach") from None
+def _files_of(matrices: Iterable[Planned]) -> set[MappedFile]:
+    files = set()
+    for parts in (each.tensor.parts for each in matrices):
+        files |= {mapped_file_of(view) for view in ([parts] if isinstance(parts, np.ndarray) else parts)}
+    return {file for file in files if file is not None}

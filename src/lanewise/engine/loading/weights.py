@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise.engine.loading.storage import PLAIN_FLOATS, Storage, as_floats
+from lanewise.engine.loading.filling import PLAIN_FLOATS, as_floats
+from lanewise.engine.loading.storage import Storage
 from lanewise.files.errors import ModelFileError
 from lanewise.files.stored import Stored
 from lanewise.formats import FORMATS

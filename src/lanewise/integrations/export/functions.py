@@ -8,7 +8,6 @@ import numpy as np
 from lanewise.compiler import (
     F32,
     I64,
-    Index,
     Pointer,
     Target,
     Value,
@@ -16,7 +15,6 @@ from lanewise.compiler import (
     loop,
     maximum,
     minimum,
-    scratch,
     select,
     table,
     when,
@@ -32,9 +30,9 @@ from lanewise.kernels.epilogue import gated_product
 from lanewise.kernels.expand import expand
 from lanewise.kernels.multiply import MAX_TOKENS, Product, multiply
 from lanewise.kernels.multiply.call import Output
-from lanewise.kernels.pack import pack, pad_last_panel
+from lanewise.kernels.pack import Packer, pack, pad_last_panel
 from lanewise.kernels.panels.layout import Layout, find_layout
-from lanewise.kernels.panels.sources import TAIL_ROWS, Operand, packed_blocks
+from lanewise.kernels.panels.sources import TAIL_ROWS, Operand
 from lanewise.ops.precisions import default_precision
 
 _MOST = (1 << 24) - 1  # rows, columns or tokens: so that no size overflows
@@ -116,23 +114,12 @@ class Functions:
         self, packed: Pointer, blocks: Pointer, rows: Value, cols: Value, row_begin: Value, row_end: Value
     ) -> Value:
         """A panel goes with the range that has its first row."""
-        target, valid = self.target, self._valid(cols, rows, range=(row_begin, row_end))
-        count, stride, aside = cols // self.format.block, self._row_size(cols), self._aside(packed, rows, cols)
+        valid = self._valid(cols, rows, range=(row_begin, row_end))
+        matrix = Operand(packed, self._aside(packed, rows, cols), cols // self.format.block)
         first, stop = self._panels(row_begin), self._panels(row_end)
-
-        def regroup(begin: Index, end: Index, to: Pointer, aside: Pointer, n: Index, raw: Pointer, rows: Value) -> None:
-            pack.call(self._pack, begin, end, body=to, aside=aside, blocks=n, raw=raw, raw_stride=stride, rows=rows)
-
         with self._working(valid & (first < stop)):
-            if self._expand is None:
-                regroup(first, stop, packed, aside, count, blocks, rows)
-            else:
-                find = packed_blocks(target, self.layout, Operand(packed, aside, count))
-                for number in loop(first * count, stop * count):  # a block at a time, by way of the stack
-                    row, staged = number // count * target.lanes, scratch(self.compact.block_size(target))
-                    raw, block = blocks + row * stride + number % count * self.format.block_bytes, find(number)
-                    regroup(0, 1, staged, block.aside, 1, raw, rows - row)
-                    expand.call(self._expand, 0, 1, count=1, compact=staged, expanded=block.vectors)
+            packer = Packer(self.target, self.layout, self._pack, self._expand)
+            packer.fill(matrix, first, stop, blocks, self._row_size(cols), rows)
         return _status(valid)
 
     def _prepare_floats(self, begin: Value, end: Value, x: Pointer, cols: Value, tokens: Value, out: Pointer) -> None:

@@ -12,8 +12,8 @@ from transformers.integrations.gguf.gguf_config_mapping import GGUF_CONFIG_ARCHS
 
 from lanewise.engine.layers.attention import SAME_AS_HEAD_SIZE, sliding_window
 from lanewise.engine.layers.scaling import longest_context, yarn_magnitude
+from lanewise.engine.loading.filling import as_floats
 from lanewise.engine.loading.settings import Settings, refuse_other_values
-from lanewise.engine.loading.storage import as_floats
 from lanewise.engine.models import ARCHITECTURES
 from lanewise.files.errors import ModelFileError
 from lanewise.files.stored import Stored

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lanewise.engine.loading.checkpoint import read_language_model
 from lanewise.files.errors import ModelFileError
-from lanewise.files.mapping import release
+from lanewise.files.mapping import read
 from lanewise.files.stored import Stored
 from lanewise.formats import FORMATS
 from lanewise.integrations.torch.config import read_config
@@ -131,11 +131,8 @@ class _Loader:
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         tensor = self._take(name, shape)
-        floats = np.stack(
-            [Matrix(part.reshape(-1, part.shape[-1]), tensor.format).dequantize() for part in tensor.parts]
-        )
-        for part in tensor.parts:
-            release(part)
+        parts = (read(part).reshape(-1, part.shape[-1]) for part in tensor.parts)
+        floats = np.stack([Matrix(part, tensor.format).dequantize() for part in parts])
         return floats.reshape(tensor.shape)
 
     def _fill_floats(self, places: dict[str, Tensor]) -> None:
@@ -151,10 +148,8 @@ class _Loader:
     def _pack(self, name: str, tensor: Stored, rows: NDArray[Any] | None = None, stacked: bool = False) -> Weights:
         scale = f"{name.removesuffix('.weight')}.scale"
         scales = self._floats(scale, (len(tensor.parts),)).ravel().tolist() if scale in self.unused else None
-        raw = np.asarray(tensor.parts) if stacked else tensor.parts[0]
+        raw = read(np.asarray(tensor.parts) if stacked else tensor.parts[0])
         matrix = Matrix(raw if rows is None else raw[rows], tensor.format, self.layout)
-        for part in tensor.parts:
-            release(part)
         return Weights(matrix, scales)
 
     def _experts(self, name: str, module: Any) -> Experts:
