@@ -15,7 +15,7 @@ from lanewise.ops.quantize import quantize_in_pieces
 from lanewise.runtime import address, fresh_pages, numa
 
 PLAIN_FLOATS = "F32", "F16", "BF16"
-_STAGED_FOR_A_THREAD = int(__import__("os").environ.get("STG", 2048)) << 10
+_STAGED_FOR_A_THREAD = 2 << 20
 _MOST_STAGED = 64 << 20
 
 
