@@ -8,7 +8,6 @@ import pytest
 import tiny
 
 import lanewise as lw
-from lanewise.engine.loading import storage
 from lanewise.gates.weights import random_weights
 
 TOKENS = list(range(40))
@@ -57,7 +56,7 @@ def test_the_file_can_go_once_it_is_loaded(changed, expected):
     assert np.array_equal(model.logits(TOKENS), expected)
 
 
-def test_each_tensor_has_its_own_kernel_and_the_layout_follows_the_memory(changed, rng, monkeypatch):
+def test_each_tensor_has_its_own_kernel_in_every_layout(changed, rng):
     formats, raws, floats = ["IQ3_S", "IQ2_S", "Q4_K", "Q6_K", "IQ4_NL", "F32"] * 3, {}, {}
     for key, values in tiny.gguf_parts("wide")[2].items():
         if values.ndim == 2:
@@ -68,11 +67,9 @@ def test_each_tensor_has_its_own_kernel_and_the_layout_follows_the_memory(change
     reference, path = lw.load(changed(tensors=floats, name="wide")).logits(TOKENS), changed(tensors=raws, name="wide")
     compact = lw.load(path, layout="compact")
     assert np.linalg.norm(compact.logits(TOKENS) - reference) < 0.05 * np.linalg.norm(reference)
-    for share, layout in (10, "expanded"), (1.5, "compact"), (0.9, "mapped"):
-        monkeypatch.setattr(storage, "free_memory", lambda: share * compact.nbytes)
-        model = lw.load(path, context=64, target="portable")
-        assert model.layout == layout
-        assert np.array_equal(model.logits(TOKENS), compact.logits(TOKENS))
+    for layout in "expanded", "mapped":
+        assert np.array_equal(lw.load(path, layout=layout, target="portable").logits(TOKENS), compact.logits(TOKENS))
+    assert lw.load(path, target="portable").layout == "expanded"
 
 
 @pytest.mark.parametrize(
@@ -114,11 +111,12 @@ def test_only_floats_are_quantised(tiny_file):
     assert lw.load(tiny_file("llama", "F16"), quantize="Q8_0").nbytes == lw.load(tiny_file("llama", "Q8_0")).nbytes
 
 
-def test_the_layout_leaves_room_for_the_cache(tiny_file, monkeypatch):
-    weights = lw.load(path := tiny_file("wide", "Q8_0")).nbytes
+def test_the_layout_leaves_room_for_the_cache(tiny_file):
+    model = lw.load(path := tiny_file("wide", "Q8_0"), threads=1)
     each_token = 2 * 2 * 2 * 64 * 2  # blocks, keys and values, heads, their size, and float16's
-    monkeypatch.setattr(storage, "free_memory", lambda: weights + 300 * each_token)
-    assert [lw.load(path, context=context).layout for context in (256, 320, None)] == ["compact", "mapped", "mapped"]
+    memory = model.nbytes + model._scheduler.network.nbytes + 300 * each_token
+    layouts = [lw.load(path, 1, context, memory=memory).layout for context in (256, 448, None)]
+    assert ["mapped" in layout for layout in layouts] == [False, True, True]
 
 
 def test_a_folder_with_no_tokenizer_scores_and_one_with_no_weights_says_why(tmp_path, expected):

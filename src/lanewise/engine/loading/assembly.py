@@ -5,7 +5,7 @@ from typing import NamedTuple
 from lanewise.engine.graph.network import Graph, Network
 from lanewise.engine.layers import Scope
 from lanewise.engine.layers.scaling import longest_context
-from lanewise.engine.loading.budget import MOST_IN_A_PASS, Budget
+from lanewise.engine.loading.budget import Budget
 from lanewise.engine.loading.checkpoint import Checkpoint
 from lanewise.engine.loading.contents import Contents
 from lanewise.engine.loading.settings import Settings
@@ -52,11 +52,8 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
         raise ValueError(f"context is {choices.context:,}, and {source} was made for at most {longest:,} tokens")
 
     context = choices.context or longest
-    cache = graph.layout.size_for(choices.context or min(longest, _USUAL_CONTEXT), MOST_IN_A_PASS)
-    budget = Budget(storage, choices.memory)
-    network = budget.arrange(
-        lambda tokens: Network(graph, storage.target, storage.threads, tokens, context, storage.check), cache
-    )
+    budget = Budget(storage, graph.layout, choices.memory, choices.context or min(longest, _USUAL_CONTEXT))
+    network = budget.arrange(lambda size: Network(graph, storage.target, storage.threads, size, context, storage.check))
     scheduler = Scheduler(network, context, *budget.cache_limits(source, network))
     storage.fill()
     name, settings = checkpoint.architecture.name, checkpoint.settings

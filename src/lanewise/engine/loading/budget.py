@@ -1,14 +1,16 @@
 """Shares out memory among a model's weights, the workspace of its passes, and its cache."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from lanewise.engine.graph.network import Network
 from lanewise.engine.loading.storage import Storage
+from lanewise.engine.state.layout import StateLayout
 from lanewise.kernels.attention.heads import PAGE
 from lanewise.kernels.multiply import MAX_TOKENS
 from lanewise.runtime.machine import free_memory
 
-MOST_IN_A_PASS = 512
+_MOST_IN_A_PASS = 512
 _LEFT_FOR_THE_REST = 256 << 20  # of the process: the compiler and the tokenizer end it if they run out
 _WORTH_KEEPING = 32_768  # tokens, or two contexts if that is more
 _SNAPSHOTS_WORTH_KEEPING = 64
@@ -19,50 +21,62 @@ def pass_size(threads: int, gains_from_more: bool) -> int:
 
     A product takes a tile at a time. But an expert sees only some of the tokens, and a disk is slow to read.
     """
-    return MOST_IN_A_PASS if gains_from_more else min(MAX_TOKENS * max(threads // 4, 1), MOST_IN_A_PASS)
+    return _MOST_IN_A_PASS if gains_from_more else min(MAX_TOKENS * max(threads // 4, 1), _MOST_IN_A_PASS)
 
 
 class Budget:
-    """`memory` is the most that was asked for. What is free is measured once, before the model takes any of it."""
+    """What is free is measured once, before the model takes any of it."""
 
-    def __init__(self, storage: Storage, memory: int | None) -> None:
-        self._storage, self._memory = storage, memory
-        self._usable = _usable(free_memory())
-        self._usable_once_unmapped = _usable(free_memory(unmapping=storage.mapped_bytes))
-
-    def arrange(self, record: Callable[[int], Network], cache: int) -> Network:
-        """Lays the weights out to leave room for `cache`, if any layout can. `record` takes the tokens in a pass."""
-        storage = self._storage
-        self._leave(cache)
-        for tokens in pass_size(storage.threads, storage.has_experts or storage.maps_weights), MAX_TOKENS:
-            network = record(tokens)  # only now is the size of its workspace known
-            if self._leave(cache + network.nbytes):
-                del network
-                network = record(tokens)
-            if storage.nbytes + network.nbytes + cache <= self._capped(self._usable):
-                break
-        return network
-
-    def _leave(self, spare: int) -> bool:
-        """Expanding is only a little faster, so it never takes over half of what is free."""
-        room = self._capped(self._usable) - spare
-        return self._storage.arrange(room, min(room, (self._usable - spare) // 2))
+    def __init__(self, storage: Storage, state: StateLayout, memory: int | None, tokens: int) -> None:
+        """`memory` is the most that was asked for. The weights leave room to cache `tokens`, if any layout can."""
+        self._storage, self._state, self._memory = storage, state, memory
+        self._least_cache, self._cache = (state.size_for(count, _MOST_IN_A_PASS) for count in (PAGE, tokens))
+        self._file_bytes, self._usable = storage.file_bytes, _usable(free_memory())
+        self._total = self._capped(self._usable)
+        self._total_once_unmapped = self._capped(_usable(free_memory(unmapping=self._file_bytes)))
 
     def _capped(self, size: int) -> int:
         return min(size, self._memory or size)
 
+    def arrange(self, record: Callable[[int], Network]) -> Network:
+        """Lays the weights out. `record` takes the tokens in a pass, which are few if memory is short."""
+        storage = self._storage
+        self._leave_room(workspace=0)
+        with suppress(MemoryError):
+            network = self._arrange_for(record, pass_size(storage.threads, storage.has_experts or storage.maps_weights))
+            keeps_pickle = storage.maps_weights and not self._file_bytes
+            if storage.nbytes + network.nbytes + self._cache <= self._total and not keeps_pickle:
+                return network
+            del network
+        return self._arrange_for(record, MAX_TOKENS)
+
+    def _arrange_for(self, record: Callable[[int], Network], tokens: int) -> Network:
+        network = record(tokens)  # only now is the size of its workspace known
+        if not self._leave_room(network.nbytes):
+            return network
+        del network
+        return record(tokens)
+
+    def _leave_room(self, workspace: int) -> bool:
+        """Returns whether the weights have moved."""
+        storage, spare = self._storage, workspace + self._cache
+        room = self._total - spare
+        room_to_expand = min(room, (self._usable - spare) // 2)  # it is not worth most of the machine
+        if not self._file_bytes and storage.compact_bytes + workspace + self._least_cache <= self._total:
+            room = max(room, storage.compact_bytes)  # a pickle's bytes take as much memory if they are mapped
+        return storage.arrange(room, room_to_expand)
+
     def cache_limits(self, source: str, network: Network) -> tuple[int, int]:
         """The `Arena`'s limit, and how much of that it may fill with prefixes that nothing is using."""
-        storage, memory, layout = self._storage, self._memory, network.graph.layout
-        taken, least = storage.nbytes + network.nbytes, layout.size_for(PAGE, network.largest.tokens)
-        if memory is not None and memory < taken + least:
-            raise MemoryError(f"memory is {memory:,} bytes, and {source} needs at least {taken + least:,}")
-        total = self._capped(self._usable if storage.maps_weights else self._usable_once_unmapped)
-        limit = max(total - taken, least)
+        taken, memory = self._storage.nbytes + network.nbytes, self._memory
+        if memory is not None and memory < taken + self._least_cache:
+            raise MemoryError(f"memory is {memory:,} bytes, and {source} needs at least {taken + self._least_cache:,}")
+        total = self._total if self._storage.maps_weights else self._total_once_unmapped
+        limit = max(total - taken, self._least_cache)
         if total == memory:
             return limit, limit
         tokens = max(_WORTH_KEEPING, 2 * network.largest.context)
-        useful = layout.size_for(tokens, tokens) + _SNAPSHOTS_WORTH_KEEPING * layout.recurrent_size
+        useful = self._state.size_for(tokens, tokens) + _SNAPSHOTS_WORTH_KEEPING * self._state.recurrent_size
         return limit, min(limit // 3, useful)
 
 

@@ -44,9 +44,13 @@ class Storage:
         return planned.stack
 
     @property
-    def mapped_bytes(self) -> int:
+    def file_bytes(self) -> int:
         """Of the files that the planned matrices lie in."""
         return sum(map(len, _files_of(self._planned)))
+
+    @property
+    def compact_bytes(self) -> int:
+        return total_size(all_in("compact", self._planned))
 
     def arrange(self, room: int, room_to_expand: int) -> bool:
         """Gives each matrix its panels, in memory that is not yet touched. Returns whether any has moved.
@@ -57,7 +61,8 @@ class Storage:
         layouts = all_in(asked, planned) if asked else fastest_within(planned, room, room_to_expand)
         if layouts == self._layouts:
             return False
-        self._layouts, self.layout, self.maps_weights = layouts, describe(layouts), "mapped" in layouts.values()
+        self._layouts, self.maps_weights = layouts, "mapped" in layouts.values()
+        self.layout = "expanded" if asked == "expanded" else describe(layouts)
         self._still_read = _files_of(each for each in planned if layouts[each] == "mapped")
         self.nbytes = total_size(layouts)
         for each in planned:
