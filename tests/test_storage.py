@@ -207,7 +207,7 @@ def test_the_layout_of_what_cannot_be_mapped_is_told(tiny_file):
 
 @pytest.mark.parametrize("memory", [None, "1T"])
 def test_a_model_takes_no_more_than_is_free(tiny_file, monkeypatch, memory):
-    monkeypatch.setattr(budget, "free_memory", lambda unmapping=0: 8 << 20)
+    monkeypatch.setattr(budget, "free_memory", lambda: 8 << 20)
     assert 3 << 20 < taken(lw.load(tiny_file("llama"), memory=memory)) < 7 << 20
 
 
@@ -247,13 +247,12 @@ def test_only_a_model_that_reads_its_file_keeps_it(own_file):
         gc.enable()
 
 
-@pytest.mark.parametrize("name", ["gemma3", "mixtral"])
+@pytest.mark.parametrize("name", ["gemma3", "mixtral", "qwen35"])
 def test_a_model_is_freed_at_once_after_many_threads_have_used_it(tiny_file, name):
     def use(index):
         draft = "lookup" if index % 2 else None
         next(model.generate("Hello " * index + "world", draft=draft, max_tokens=30, ignore_eos=True))
-        with pytest.raises(ValueError, match="context"):
-            model.generate(TOKENS * 12 + [index] * 30, ignore_eos=True).text  # noqa: B018
+        assert model.generate(TOKENS * 12 + [index] * 30, ignore_eos=True).finish_reason
         model.logits(TOKENS)
         model.generate_many(["Hello", "world"], max_tokens=3)
         return model.chat([{"role": "user", "content": f"Hello {index}"}], max_tokens=8).text

@@ -31,12 +31,8 @@ class Budget:
         """`memory` is the most that was asked for. The weights leave room to cache `tokens`, if any layout can."""
         self._storage, self._state, self._memory = storage, state, memory
         self._least_cache, self._cache = (state.size_for(count, _MOST_IN_A_PASS) for count in (PAGE, tokens))
-        self._file_bytes, self._usable = storage.file_bytes, _usable(free_memory())
-        self._total = self._capped(self._usable)
-        self._total_once_unmapped = self._capped(_usable(free_memory(unmapping=self._file_bytes)))
-
-    def _capped(self, size: int) -> int:
-        return min(size, self._memory or size)
+        self._usable = _usable(free_memory())
+        self._total = min(self._usable, memory or self._usable)
 
     def arrange(self, record: Callable[[int], Network]) -> Network:
         """Lays the weights out. `record` takes the tokens in a pass, which are few if memory is short."""
@@ -44,7 +40,7 @@ class Budget:
         self._leave_room(workspace=0)
         with suppress(MemoryError):
             network = self._arrange_for(record, pass_size(storage.threads, storage.has_experts or storage.maps_weights))
-            keeps_pickle = storage.maps_weights and not self._file_bytes
+            keeps_pickle = storage.maps_weights and not storage.is_in_files
             if storage.nbytes + network.nbytes + self._cache <= self._total and not keeps_pickle:
                 return network
             del network
@@ -62,7 +58,7 @@ class Budget:
         storage, spare = self._storage, workspace + self._cache
         room = self._total - spare
         room_to_expand = min(room, (self._usable - spare) // 2)  # it is not worth most of the machine
-        if not self._file_bytes and storage.compact_bytes + workspace + self._least_cache <= self._total:
+        if not storage.is_in_files and storage.compact_bytes + workspace + self._least_cache <= self._total:
             room = max(room, storage.compact_bytes)  # a pickle's bytes take as much memory if they are mapped
         return storage.arrange(room, room_to_expand)
 
@@ -71,9 +67,8 @@ class Budget:
         taken, memory = self._storage.nbytes + network.nbytes, self._memory
         if memory is not None and memory < taken + self._least_cache:
             raise MemoryError(f"memory is {memory:,} bytes, and {source} needs at least {taken + self._least_cache:,}")
-        total = self._total if self._storage.maps_weights else self._total_once_unmapped
-        limit = max(total - taken, self._least_cache)
-        if total == memory:
+        limit = max(self._total - taken, self._least_cache)
+        if self._total == memory:
             return limit, limit
         tokens = max(_WORTH_KEEPING, 2 * network.largest.context)
         useful = self._state.size_for(tokens, tokens) + _SNAPSHOTS_WORTH_KEEPING * self._state.recurrent_size

@@ -15,7 +15,8 @@ from lanewise.kernels.panels.layout import check_layout
 from lanewise.ops.mapped import MappedPanels
 from lanewise.ops.panels import Panels
 from lanewise.ops.quantize import format_to_fit
-from lanewise.runtime import fresh_pages, numa, use_small_pages
+from lanewise.runtime import fresh_pages, numa
+from lanewise.runtime.arrays import use_small_pages
 
 # A node's share of a matrix lies in two runs. In a shorter one, too many huge pages would also hold another node's.
 _SHARE_FOR_HUGE_PAGES = 32 << 20
@@ -44,9 +45,9 @@ class Storage:
         return planned.stack
 
     @property
-    def file_bytes(self) -> int:
-        """Of the files that the planned matrices lie in."""
-        return sum(map(len, _files_of(self._planned)))
+    def is_in_files(self) -> bool:
+        """Whether the planned matrices are, and not in a pickle."""
+        return bool(_files_of(self._planned[:1]))
 
     @property
     def compact_bytes(self) -> int:

@@ -57,7 +57,8 @@ class Weights:
         stored = self._find(name).shape
         is_alike = [n for n in stored if n != 1] == [n for n in shape if n != 1]
         tensor = self._take(name, stored if is_alike else shape, PLAIN_FLOATS)
-        self.held[name] = Held(shape, floats := as_floats(np.array(tensor.parts), tensor.format).reshape(shape))
+        floats = np.stack([as_floats(part, tensor.format) for part in tensor.parts]).reshape(shape)
+        self.held[name] = Held(shape, floats)
         return floats
 
     def matrix(self, name: str, *shape: int, role: str = "layer") -> Stack:

@@ -11,13 +11,9 @@ _STRICT_OVERCOMMIT = 2
 _AVAILABLE_COMMIT = 4
 
 
-def free_memory(root: Path = ROOT, unmapping: int = 0) -> int:
-    """The bytes that can be allocated and written to, under every limit. Page cache counts as free.
-
-    `unmapping` is the size of mapped files that are about to be closed.
-    """
-    address_space = free_address_space(root) + unmapping
-    rooms = [*_room_in_machine(root), address_space, _room_under_ulimit(root, "Max data size", "VmData")]
+def free_memory(root: Path = ROOT) -> int:
+    """The bytes that can be allocated and written to, under every limit. Page cache counts as free."""
+    rooms = [*_room_in_machine(root), free_address_space(root), _room_under_ulimit(root, "Max data size", "VmData")]
     for group in control_groups(root, "memory"):
         rooms += _room_in_group(group)
     return max(0, min(rooms))
