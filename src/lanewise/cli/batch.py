@@ -14,8 +14,8 @@ from lanewise.cli.options import USUAL_SAMPLING, Count, Flag, Loading, Sampling,
 from lanewise.cli.terminal import note, printable, progress_bar
 from lanewise.engine import NUMERICS
 from lanewise.engine.loading.checkpoint import read_gguf
+from lanewise.engine.loading.filling import PLAIN_FLOATS
 from lanewise.engine.loading.load import _main_format
-from lanewise.engine.loading.storage import PLAIN_FLOATS
 from lanewise.integrations.batch.job import Job, Task
 from lanewise.integrations.batch.lines import open_lines
 from lanewise.integrations.batch.records import date_in, failure_in, numerics_in
