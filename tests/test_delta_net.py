@@ -140,3 +140,12 @@ def test_fused_projections_and_an_interval(changed, expected):
 def test_hostile_settings_are_refused(settings, message, changed):
     with pytest.raises(lw.ModelFileError, match=message):
         lw.load(changed(settings, name="qwen35"))
+
+
+def test_an_early_hidden_state_leaves_no_half_made_state_behind(tiny_file, expected):
+    model = lw.load(tiny_file("qwen35"))
+    for layer in 0, 1, -1:
+        model.hidden_states(TOKENS[:70], layer)
+    reply = model.generate(TOKENS, max_tokens=1, temperature=0, ignore_eos=True)
+    assert [*reply.tokens] == [expected[-1].argmax()]
+    assert np.array_equal(model.logits(TOKENS), expected)
