@@ -11,7 +11,7 @@ import lanewise as lw
 from lanewise.engine import NUMERICS
 
 STORED = json.loads((Path(__file__).parent / "data" / "digests.json").read_text())
-MODELS = ["llama", "llama_tied", "linear_rope", "qwen2", "qwen3", "qwen3moe", "granitemoe", "gemma3"]
+MODELS = ["llama", "llama_tied", "linear_rope", "qwen2", "qwen3", "qwen3moe", "granitemoe", "gemma3", "qwen35moe"]
 TOKENS = np.random.default_rng(0).integers(0, 298, 500)
 
 
@@ -33,4 +33,4 @@ def test_the_bits_are_those_of_this_numerics_version(name, tiny_file):
 
 
 def test_version_2_changed_no_logit_within_the_first_segment():
-    assert all(STORED["1"][name]["logits to 256"] == STORED["2"][name]["logits to 256"] for name in MODELS)
+    assert all(STORED["1"][name]["logits to 256"] == STORED["2"][name]["logits to 256"] for name in STORED["1"])

@@ -354,7 +354,10 @@ def _delta_tensor(config, part, values):
     """In a GGUF file the value heads take the key heads in turn, where transformers has them in groups."""
     if part == "norm.weight":
         return values
-    values = -np.exp(values) if part == "A_log" else values[:, 0] if part == "conv1d.weight" else values
+    if part == "A_log":
+        values = -np.exp(values, dtype=np.float64).astype(np.float32)  # NumPy's float32 bits vary by CPU
+    elif part == "conv1d.weight":
+        values = values[:, 0]
     axis, keys, heads = int(part == "out_proj.weight"), config.linear_num_key_heads, config.linear_num_value_heads
     order = np.arange(values.shape[axis])
     of_values = order[-heads * config.linear_value_head_dim :]
