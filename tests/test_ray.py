@@ -103,6 +103,18 @@ def test_a_cluster_at_an_address_resumes_what_this_process_began(run, arguments,
     assert there.read_bytes() == here.read_bytes()
 
 
+def test_a_worker_that_lacks_memory_keeps_the_records_before(monkeypatch):
+    from lanewise.integrations.batch import on_ray
+
+    class Job:
+        def answer(self, lines):
+            yield b"first\n"
+            raise MemoryError("line 2")
+
+    monkeypatch.setattr(on_ray.ray, "get", lambda job: job)
+    assert on_ray.Worker(Job())({"lines": "[]"}) == {"records": "first\n", "shortage": "line 2"}
+
+
 def test_cpus_are_shared_out():
     from lanewise.integrations.batch.on_ray import share_out
 

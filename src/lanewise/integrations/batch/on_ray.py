@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Generator, Iterable, Iterator
 from math import ceil
 from typing import Any
@@ -17,6 +18,7 @@ with needing("ray"):
 
 _WINDOW_BYTES = 64 << 20  # each is a dataset, for which the workers start afresh
 _BATCHES_IN_A_BLOCK = 4
+_ERROR_LINE = re.compile(r"[\w.]+Error: ")
 
 
 def answer_on_ray(
@@ -33,7 +35,8 @@ def answer_on_ray(
                 size = min(_BATCHES_IN_A_BLOCK * job.batch, ceil(len(window) / workers))
                 yield from _answer(shipped, window, size, workers, threads)
     except ray.exceptions.RayError as error:
-        cause = str(error).strip().rpartition("\n")[2]
+        report = str(error).strip().splitlines()  # tracebacks, and then Ray's advice
+        cause = next(filter(_ERROR_LINE.match, report), report[-1])
         raise OSError(f"the job failed on Ray, and the same command resumes it: {cause}") from error
 
 
@@ -66,8 +69,10 @@ def _answer(shipped: Any, window: list[Line], size: int, workers: int, threads: 
     )
     # Fetching ahead would hold finished blocks back from the file.
     for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
-        for text in batch["records"]:
+        for text, shortage in zip(batch["records"], batch["shortage"], strict=True):
             yield from text.encode().splitlines(keepends=True)
+            if shortage:
+                raise MemoryError(shortage)
 
 
 class Worker:
@@ -75,5 +80,11 @@ class Worker:
         self._job: Job = ray.get(shipped)
 
     def __call__(self, block: dict[str, str]) -> dict[str, str]:
-        lines = [Line(*each) for each in json.loads(block["lines"])]
-        return {"records": b"".join(self._job.answer(lines)).decode()}
+        """A lack of memory is returned, so that the records before it are kept."""
+        lines, records, shortage = [Line(*each) for each in json.loads(block["lines"])], bytearray(), ""
+        try:
+            for record in self._job.answer(lines):
+                records += record
+        except MemoryError as error:
+            shortage = str(error) or "a worker ran out of memory"
+        return {"records": records.decode(), "shortage": shortage}
