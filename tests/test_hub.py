@@ -178,6 +178,13 @@ def test_a_quant_that_the_hub_lacks_is_made_from_safetensors(hub, safetensors):
     assert {*templates, "model.safetensors"} < set(hub.downloads) and set(hub.downloads).isdisjoint(unwanted)
 
 
+def test_a_vocabulary_in_parts_is_fetched_for_weights_that_another_program_cached(hub, safetensors):
+    parts = {"vocab.json": b'{"a": 0}', "merges.txt": b"#version: 0.2"}
+    hub.commit({name: data for name, data in safetensors.items() if name != "tokenizer.json"} | parts)
+    huggingface_hub.snapshot_download(REPO, allow_patterns=["config.json", "model.safetensors"])
+    assert lw.load(REPO, pretokenizer="gpt-2").tokenize("aa") == [0, 0]
+
+
 def test_only_the_shards_of_the_index_are_fetched(hub):
     index = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}).encode()
     files = {"config.json": b"{}", "model.safetensors.index.json": index}

@@ -10,8 +10,11 @@ from lanewise.files.shards import SHARD_NAME
 from lanewise.kernels.quantize import QUANTIZERS
 
 CONFIG, ADAPTER = "config.json", "adapter_config.json"
+TOKENIZER, VOCAB, MERGES, SENTENCEPIECE = "tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model"
+_TOKENIZER_PARTS = VOCAB, MERGES, SENTENCEPIECE  # read only where there is no TOKENIZER
 TOKENIZER_FILES = (  # as patterns for `glob`
-    "tokenizer.json",
+    TOKENIZER,
+    *_TOKENIZER_PARTS,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -63,6 +66,16 @@ def with_weights(chosen: list[str], path_of: Callable[[str], Path]) -> list[str]
     return chosen + sorted({name for name in places.values() if isinstance(name, str) and name == Path(name).name})
 
 
+def vocabulary_files(names: Collection[str]) -> list[str]:
+    """Those that a tokenizer is built from. A folder with none has no tokenizer."""
+    return [TOKENIZER] if TOKENIZER in names else [name for name in _TOKENIZER_PARTS if name in names]
+
+
+def without_spare_parts(names: Collection[str]) -> list[str]:
+    """Sorted, and less the files that a tokenizer.json makes needless."""
+    return sorted(name for name in names if name not in _TOKENIZER_PARTS or TOKENIZER not in names)
+
+
 def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
@@ -89,7 +102,8 @@ def _safetensors(names: Collection[str]) -> list[str]:
     if CONFIG not in names or not weights:
         return []
     patterns = [PurePosixPath("/", pattern).as_posix() for pattern in (*TOKENIZER_FILES, ADAPTER)]
-    return [*(name for name in sorted(names) if any(map(PurePosixPath("/", name).match, patterns))), weights[0]]
+    wanted = [name for name in names if any(map(PurePosixPath("/", name).match, patterns))]
+    return [*without_spare_parts(wanted), weights[0]]
 
 
 def _models(names: Iterable[str], quant: str | None, all_known: bool) -> list[str]:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from lanewise.files.choosing import ADAPTER, WEIGHTS, WEIGHTS_INDEX, choose, is_gguf, with_weights
+from lanewise.files.choosing import ADAPTER, WEIGHTS, WEIGHTS_INDEX, choose, is_gguf, vocabulary_files, with_weights
 from lanewise.files.folders import entries, files_in, locate, published_name
 from lanewise.files.hub_names import DEFAULT_REVISION, HubName
 
@@ -73,7 +73,7 @@ class CachedRepo:
         chosen = choose(name.repo, published or files, name.quant, all_known=bool(published))
         chosen = with_weights(chosen, files.__getitem__)
         # Another program may have fetched the weights alone.
-        needed = chosen if published or is_gguf(chosen[0]) else [*chosen, "tokenizer.json"]
+        needed = chosen if published or is_gguf(chosen[0]) or vocabulary_files(files) else [*chosen, "tokenizer.json"]
         if missing := [each for each in needed if published_name(each) not in files]:
             raise KeyError(missing)
         return locate(snapshot, chosen, files)
@@ -90,7 +90,7 @@ class CachedRepo:
         except hub.errors.CachedRepoTreeNotFoundError:
             return []
         # Another program filled this snapshot, and the lesser files that it did without can be done without.
-        vital = WEIGHTS, WEIGHTS_INDEX, ADAPTER, "tokenizer.json"
+        vital = WEIGHTS, WEIGHTS_INDEX, ADAPTER, *vocabulary_files(tree)
         return [name for name in tree if name in present or name in vital or is_gguf(name)]
 
 

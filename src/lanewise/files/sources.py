@@ -6,7 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from lanewise.files.choosing import CONFIG, TOKENIZER_FILES, choose, is_gguf, shards_of, with_weights
+from lanewise.files.choosing import (
+    CONFIG,
+    TOKENIZER_FILES,
+    choose,
+    is_gguf,
+    shards_of,
+    with_weights,
+    without_spare_parts,
+)
 from lanewise.files.errors import ModelFileError
 from lanewise.files.folders import entries, files_in, followed, locate
 from lanewise.files.hub_cache import CachedRepo
@@ -46,9 +54,9 @@ def update_source(source: str, revision: str | None = None, check: Check | None 
 
 
 def tokenizer_files(folder: Path) -> list[str]:
-    """The names of those of TOKENIZER_FILES that a folder has."""
+    """The names of those of TOKENIZER_FILES that a folder has, and that are read."""
     paths = (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if not path.name.startswith("."))
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
+    return without_spare_parts([path.relative_to(folder).as_posix() for path in paths])
 
 
 def _fetch(name: HubName, check: Check | None, commit: str | None = None) -> Path:

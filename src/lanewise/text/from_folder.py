@@ -5,10 +5,12 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lanewise.files.choosing import TOKENIZER
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
 from lanewise.text.defaults import sampling_from_config
 from lanewise.text.failures import BlameFile
+from lanewise.text.from_parts import backend_from_parts
 from lanewise.text.templates import Templates
 from lanewise.text.tokenizer import Tokenizer
 from lanewise.text.vocabulary import Vocabulary, end_tokens
@@ -22,27 +24,37 @@ _MAX_GROWTH = 256  # of a text, by the steps before BPE; real tokenizers come to
 def tokenizer_from_folder(
     path: Path, *, chat_template: str | None = None, pretokenizer: str | None = None
 ) -> Tokenizer:
-    """Only tokenizer.json must be there. A malformed file raises `ModelFileError`."""
-    if pretokenizer is not None:
-        raise ValueError(f"pretokenizer is for GGUF files: the tokenizer.json in {path} has its own")
+    """Only the vocabulary must be there. A malformed file raises `ModelFileError`."""
     with BlameFile(f"cannot read the tokenizer in {path}"):
-        return _tokenizer(path, chat_template)
+        return _tokenizer(path, chat_template, pretokenizer)
 
 
-def _tokenizer(path: Path, chat_template: str | None) -> Tokenizer:
-    backend, byte_level = _backend(path / "tokenizer.json")
+def _tokenizer(path: Path, chat_template: str | None, pretokenizer: str | None) -> Tokenizer:
+    from tokenizers import decoders
+
     config = _settings(path / "tokenizer_config.json")
     token_map = _settings(path / "special_tokens_map.json")
     declared = token_map | config if "added_tokens_decoder" in config else config | token_map  # as in transformers
     named = _named_tokens(token_map) | _named_tokens(config) | _named_tokens(declared)
-    _add_listed_tokens(backend, path, config)
+    listed = _listed_tokens(path, config)
+    if is_whole := (path / TOKENIZER).exists():
+        if pretokenizer is not None:
+            raise ValueError(f"pretokenizer is for GGUF files and vocab.json: the {TOKENIZER} in {path} has its own")
+        backend = _backend(path / TOKENIZER)
+    else:
+        backend, usual = backend_from_parts(path, config, _settings(path / "config.json"), listed, pretokenizer)
+        named = {name: text for name, text in usual.items() if name not in declared} | named
+    _space_as_mistral_does(backend)
+    _append_tokens(backend, listed)
+    byte_level = isinstance(backend.decoder, decoders.ByteLevel)
     size = backend.get_vocab_size()
     roles = {name: token for name, text in named.items() if (token := backend.token_to_id(text)) is not None}
 
     added = backend.get_added_tokens_decoder()
     controls = {token for token, entry in added.items() if entry.special}
     special = [*named.values(), *_other_special_tokens(declared)]
-    controls |= {token for token in map(backend.token_to_id, special) if token in added}
+    found = {token for token in map(backend.token_to_id, special) if token is not None}
+    controls |= found & added.keys() if is_whole else found
     ends = end_tokens(backend.token_to_id, controls)
     controls |= ends
     _match_before_normalising(backend, controls)
@@ -66,8 +78,8 @@ def _tokenizer(path: Path, chat_template: str | None) -> Tokenizer:
     )
 
 
-def _backend(file: Path) -> tuple["tokenizers.Tokenizer", bool]:
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+def _backend(file: Path) -> "tokenizers.Tokenizer":
+    from tokenizers import Tokenizer, decoders, models
 
     text = _text(file)
     try:
@@ -85,6 +97,14 @@ def _backend(file: Path) -> tuple["tokenizers.Tokenizer", bool]:
             f"{file} holds a {type(backend.model).__name__} model, "
             "and lanewise knows only BPE that is byte-level or falls back on bytes"
         )
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _space_as_mistral_does(backend: "tokenizers.Tokenizer") -> None:
+    from tokenizers import pre_tokenizers
+
     is_mistral = backend.token_to_id("[INST]") in backend.get_added_tokens_decoder()
     if (
         is_mistral
@@ -92,9 +112,6 @@ def _backend(file: Path) -> tuple["tokenizers.Tokenizer", bool]:
         and spaces.prepend_scheme == "first"
     ):
         spaces.prepend_scheme = "always"  # Mistral encodes each text apart, and its older templates write no space
-    backend.no_truncation()
-    backend.no_padding()
-    return backend, byte_level
 
 
 def _refuse_subword_prefix(pairs: list[tuple[str, Any]]) -> None:
@@ -112,8 +129,8 @@ def _growth(step: dict[str, Any]) -> int:
     return 1 + len(step.get("content") or step.get("prepend") or step.get("precompiled_charsmap") or " ")
 
 
-def _add_listed_tokens(backend: "tokenizers.Tokenizer", path: Path, config: dict[str, Any]) -> None:
-    """Those that a fine-tune added in its other files, and not in tokenizer.json."""
+def _listed_tokens(path: Path, config: dict[str, Any]) -> dict[int, "tokenizers.AddedToken"]:
+    """The added tokens that the settings list, by id."""
     from tokenizers import AddedToken
 
     listed = {
@@ -123,10 +140,19 @@ def _add_listed_tokens(backend: "tokenizers.Tokenizer", path: Path, config: dict
     }
     if isinstance(entries := config.get("added_tokens_decoder"), dict):
         listed = {
-            int(token): AddedToken(entry["content"], normalized=False, special=entry.get("special") is True)
+            int(token): AddedToken(
+                entry["content"],
+                normalized=False,
+                **{flag: entry.get(flag) is True for flag in ("special", "lstrip", "rstrip", "single_word")},
+            )
             for token, entry in entries.items()
             if token.isdecimal() and isinstance(entry, dict) and isinstance(entry.get("content"), str)
         }
+    return listed
+
+
+def _append_tokens(backend: "tokenizers.Tokenizer", listed: dict[int, "tokenizers.AddedToken"]) -> None:
+    """Those that a fine-tune added after the end of the vocabulary."""
     for token, entry in sorted(listed.items()):
         if backend.token_to_id(entry.content) is None and token == backend.get_vocab_size():
             backend.add_tokens([entry])

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.files.errors import ModelFileError
+from lanewise.text import backends
+from lanewise.text.backends import CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 from lanewise.text.defaults import sampling_from_gguf
-from lanewise.text.failures import BlameFile
-from lanewise.text.pretokenizers import PRETOKENIZERS, Pretokenizer
-from lanewise.text.sentencepiece import merges_by_score
+from lanewise.text.pretokenizers import Pretokenizer, find_pretokenizer
 from lanewise.text.templates import Templates
 from lanewise.text.tokenizer import Tokenizer
-from lanewise.text.vocabulary import SPACE, TURN_OPENERS, Vocabulary, end_tokens
+from lanewise.text.vocabulary import TURN_OPENERS, Vocabulary, end_tokens
 
 if TYPE_CHECKING:
     import tokenizers
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 MAX_ADDED_TEXT = 8_000_000  # `tokenizers` takes about 100 bytes for each character, to search for them
 
 _T = TypeVar("_T")
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _TEMPLATE_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file does not say
@@ -81,23 +80,25 @@ def tokenizer_from_gguf(
     tokens = fields.array("ggml.tokens", str)
     if not any(tokens):
         raise ModelFileError("tokenizer.ggml.tokens is empty")
-    types = np.array(fields.array("ggml.token_type", int, like=[_NORMAL] * len(tokens)))
+    types = np.array(fields.array("ggml.token_type", int, like=[NORMAL] * len(tokens)))
     roles = fields.roles(len(tokens), _SENTENCEPIECE_IDS if model == "llama" else {})
 
     ids = dict(zip(tokens, range(len(tokens)), strict=True))
     for token in _not_unicode(tokens):  # no text can spell these, though the model may generate them
         ids.pop(token, None)
-    ends = end_tokens(ids.get, _having(types, _CONTROL))
-    types[[*ends, *(ids[name] for name in TURN_OPENERS if name in ids)]] = _CONTROL
-    controls, unused = _having(types, _CONTROL, _UNKNOWN), _having(types, _UNUSED)
-    added = controls | _having(types, _USER_DEFINED)
+    ends = end_tokens(ids.get, _having(types, CONTROL))
+    types[[*ends, *(ids[name] for name in TURN_OPENERS if name in ids)]] = CONTROL
+    controls, unused = _having(types, CONTROL, UNKNOWN), _having(types, UNUSED)
+    added = controls | _having(types, USER_DEFINED)
     if sum(len(tokens[token]) for token in added) > MAX_ADDED_TEXT:
         raise ModelFileError(f"its special tokens are longer together than the limit of {MAX_ADDED_TEXT:,} characters")
 
     if model == "llama":
         if pretokenizer is not None:
             raise ValueError("pretokenizer is for byte-level BPE, and this file's tokenizer is SentencePiece")
-        backend, adds_bos = _sentencepiece(fields, tokens, ids, types, roles.get("unknown")), True
+        scores = fields.array("ggml.scores", float, int, like=[0.0] * len(tokens))
+        adds_space = fields.value("ggml.add_space_prefix", bool, not fields.is_gemma)
+        backend, adds_bos = backends.sentencepiece(tokens, ids, scores, types, roles.get("unknown"), adds_space), True
     else:
         family = _pretokenizer(fields, pretokenizer)
         backend, adds_bos = _byte_level(fields, ids, family), family.adds_bos
@@ -127,45 +128,13 @@ def _not_unicode(strings: list[str]) -> set[str]:
 
 def _pretokenizer(fields: _Fields, chosen: str | None) -> Pretokenizer:
     name = fields.value("ggml.pre", str, "") if chosen is None else chosen
-    if name in PRETOKENIZERS:
-        return PRETOKENIZERS[name]
-    known = ", ".join(PRETOKENIZERS)
-    if chosen is not None:
-        raise ValueError(f"pretokenizer must be one of {known}, not {chosen!r:.40}")
     problem = f"the pre-tokeniser is {name!r:.40}" if name else "the file has no tokenizer.ggml.pre"
-    raise ModelFileError(f"{problem}. If you know the model's, pass pretokenizer= (--pretokenizer) as one of {known}")
+    return find_pretokenizer(chosen, name, problem)
 
 
 def _byte_level(fields: _Fields, ids: dict[str, int], pretokenizer: Pretokenizer) -> "tokenizers.Tokenizer":
-    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
-
     lines = fields.array("ggml.merges", str)
     unreachable = _not_unicode(lines)
-    merges = [line.partition(" ")[::2] for line in lines if line not in unreachable]
-    # `tokenizers` panics on a merge that is longer than every token, so its own check comes too late.
-    for left, right in merges:
-        if left + right not in ids:
-            raise ModelFileError(f"tokenizer.ggml.merges makes {left + right!r:.40}, which is not a token")
-    with BlameFile("tokenizer.ggml.merges does not fit the tokens"):
-        backend = Tokenizer(models.BPE(ids, merges, ignore_merges=pretokenizer.whole_words))
-    if fields.value("ggml.normalizer.nfc", bool, False):
-        backend.normalizer = normalizers.NFC()
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pretokenizer.patterns]
-    to_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_letters])
-    return backend
-
-
-def _sentencepiece(
-    fields: _Fields, tokens: list[str], ids: dict[str, int], types: NDArray[Any], unknown: int | None
-) -> "tokenizers.Tokenizer":
-    from tokenizers import Tokenizer, models, normalizers
-
-    scores = fields.array("ggml.scores", float, int, like=[0.0] * len(tokens))
-    merges = merges_by_score(tokens, ids, scores, np.isin(types, (_NORMAL, _USER_DEFINED)))
-    unk_token = tokens[unknown] if unknown is not None and tokens[unknown] in ids else None
-    backend = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, byte_fallback=True))
-    adds_space = fields.value("ggml.add_space_prefix", bool, not fields.is_gemma)
-    prefix = [normalizers.Prepend(SPACE)] if adds_space else []
-    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
-    return backend
+    merges = [line for line in lines if line not in unreachable]
+    nfc = fields.value("ggml.normalizer.nfc", bool, False)
+    return backends.byte_level(ids, merges, "tokenizer.ggml.merges", pretokenizer, nfc)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from lanewise.files.errors import ModelFileError
+
 
 class Pretokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each cuts what the one before left
@@ -33,3 +35,13 @@ _FAMILIES = {
     ),
 }
 PRETOKENIZERS = {name: family for names, family in _FAMILIES.items() for name in names.split()}
+
+
+def find_pretokenizer(chosen: str | None, declared: str, problem: str) -> Pretokenizer:
+    """The user's, or else the file's. `problem` is what to say if the file's is unknown."""
+    if (name := declared if chosen is None else chosen) in PRETOKENIZERS:
+        return PRETOKENIZERS[name]
+    known = ", ".join(PRETOKENIZERS)
+    if chosen is not None:
+        raise ValueError(f"pretokenizer must be one of {known}, not {chosen!r:.40}")
+    raise ModelFileError(f"{problem}. If you know the model's, pass pretokenizer= (--pretokenizer) as one of {known}")

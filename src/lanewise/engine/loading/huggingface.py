@@ -8,7 +8,7 @@ from pathlib import Path
 from lanewise.engine.loading.checkpoint import Checkpoint, split_gate_from_up
 from lanewise.engine.loading.config import config_settings
 from lanewise.engine.models import MODEL_TYPES
-from lanewise.files.choosing import ADAPTER
+from lanewise.files.choosing import ADAPTER, vocabulary_files
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
 from lanewise.files.safetensors import read_safetensors
@@ -58,7 +58,7 @@ def read_folder(folder: Path) -> Checkpoint:
     tensors = _tensors(read_safetensors(folder), _NAMES | architecture.tensor_names)
     if not is_tied and "output.weight" not in tensors:
         raise ModelFileError(f"{folder} lacks the tensor 'lm_head.weight', and its tie_word_embeddings is false")
-    tokenizer = partial(tokenizer_from_folder, folder) if (folder / "tokenizer.json").exists() else None
+    tokenizer = partial(tokenizer_from_folder, folder) if vocabulary_files(tokenizer_files(folder)) else None
     files = {name: read_small(folder / name) for name in tokenizer_files(folder) if tokenizer}
     return Checkpoint(architecture, settings, tensors, False, tokenizer, files)
 

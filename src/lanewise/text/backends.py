@@ -1,0 +1,57 @@
+"""The two kinds of BPE that lanewise builds in `tokenizers`, from a vocabulary that came without its steps."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.files.errors import ModelFileError
+from lanewise.text.failures import BlameFile
+from lanewise.text.pretokenizers import Pretokenizer
+from lanewise.text.sentencepiece import merges_by_score
+from lanewise.text.vocabulary import SPACE
+
+if TYPE_CHECKING:
+    import tokenizers
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # SentencePiece's types of token, and so GGUF's
+
+
+def byte_level(
+    ids: dict[str, int], lines: list[str], where: str, pretokenizer: Pretokenizer, nfc: bool
+) -> "tokenizers.Tokenizer":
+    """Each line is a merge, as two tokens with a space between. Errors say `where` the lines are from."""
+    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+    merges = [line.partition(" ")[::2] for line in lines]
+    # `tokenizers` panics on a merge that is longer than every token, so its own check comes too late.
+    for left, right in merges:
+        if left + right not in ids:
+            raise ModelFileError(f"{where} makes {left + right!r:.40}, which is not a token")
+    with BlameFile(f"{where} does not fit the tokens"):
+        backend = Tokenizer(models.BPE(ids, merges, ignore_merges=pretokenizer.whole_words))
+    if nfc:
+        backend.normalizer = normalizers.NFC()
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pretokenizer.patterns]
+    to_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*cuts, to_letters]), decoders.ByteLevel()
+    return backend
+
+
+def sentencepiece(
+    tokens: list[str],
+    ids: dict[str, int],
+    scores: Sequence[float],
+    types: NDArray[Any],
+    unknown: int | None,
+    adds_space: bool,
+) -> "tokenizers.Tokenizer":
+    from tokenizers import Tokenizer, models, normalizers
+
+    merges = merges_by_score(tokens, ids, scores, np.isin(types, (NORMAL, USER_DEFINED)))
+    unk_token = tokens[unknown] if unknown is not None and tokens[unknown] in ids else None
+    backend = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, byte_fallback=True))
+    prefix = [normalizers.Prepend(SPACE)] if adds_space else []
+    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+    return backend
