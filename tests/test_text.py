@@ -547,3 +547,8 @@ def test_whitespace_under_a_schema_has_an_end():
 def test_importing_leaves_the_libraries_until_they_are_needed(python):
     code = "import sys, lanewise.text; print({'tokenizers', 'jinja2'} & set(sys.modules))"
     assert python(code).strip() == "set()"
+
+
+def test_a_long_control_token_is_quoted_whole_or_unfinished():
+    quoter = Quoter([long := f"<{'a' * 200}>", f"{long}b", "<b>"])
+    assert [quoter.quote(text) != text for text in (f"{long} c", f"{long[:-1]} ", f"{long[:-1]} c")] == [1, 1, 0]

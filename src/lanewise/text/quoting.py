@@ -5,7 +5,7 @@ normaliser that drops the marks leaves exactly the original text to be split.
 """
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from io import StringIO
 from typing import Any
@@ -18,6 +18,7 @@ MARKS = {_BREAK: "", _LITERAL: _ESCAPE}  # what each stands for, in the order to
 # `escape` keeps these out of any text too.
 CUT = _ESCAPE + "\U0001d0f0"  # where a prompt is to end
 OWED_SPACE = _ESCAPE + "\U0001d0f1"  # in place of a space that the tokenizer is going to add
+_WINDOW = 64  # characters; few control tokens are longer
 
 
 def escape(text: str) -> str:
@@ -32,6 +33,11 @@ def escape(text: str) -> str:
 class Quoter:
     def __init__(self, controls: Iterable[str]) -> None:
         self.controls = sorted({control for control in controls if control})
+        # None of these starts another, so the one that a text starts with sorts just before that text.
+        self._shortest = self.controls[:1]
+        for control in self.controls:
+            if not control.startswith(self._shortest[-1]):
+                self._shortest.append(control)
         # A quick sieve, on two characters: a long text may have millions of brackets.
         seconds = _any_of(control[1] for control in self.controls if len(control) > 1)
         starts = _any_of(control[0] for control in self.controls)
@@ -44,14 +50,17 @@ class Quoter:
 
     def _spelling_at(self, text: str, start: int, last: int) -> str | None:
         """The shortest control token that starts here, or the start of one that reaches `last`."""
-        end = start + 1
-        while (control := self._first_from(spelt := text[start:end])) != spelt:
-            if not control.startswith(spelt):
+        shortest, length = self._shortest, _WINDOW
+        while True:
+            window = text[start : start + length] if start + length < last else text[start : max(last, start + 1)]
+            place = bisect_right(shortest, window)
+            if window.startswith(before := shortest[place - 1]):
+                return before
+            if place == len(shortest) or not shortest[place].startswith(window):
                 return None
-            if end >= last:
-                break
-            end += 1
-        return spelt
+            if start + length >= last:
+                return window
+            length *= 2
 
     def _spellings(self, text: str) -> Iterator[tuple[int, str]]:
         """Each with its position. A template could trim the text, and join an unfinished one to the rest of it."""
