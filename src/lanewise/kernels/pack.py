@@ -26,6 +26,8 @@ from lanewise.kernels.panels.regroup import regroup, ungroup
 from lanewise.kernels.panels.sources import TAIL_ROWS, Operand, packed_blocks
 from lanewise.kernels.panels.transpose import store_tile, tile_shape
 
+_EXPANDED_TOGETHER = 16  # blocks
+
 
 @Kernel
 def pack(
@@ -98,31 +100,31 @@ class Packer(NamedTuple):
 
     def fill(self, matrix: Operand, first: Value, stop: Value, raw: Pointer, stride: Value, rows: Value) -> None:
         """The panels from `first` up to `stop`."""
-        target, layout, (body, aside, blocks) = self.target, self.layout, matrix
-        if not layout.expanded:
-            pack.call(
-                self.packer, first, stop, body=body, aside=aside, blocks=blocks, raw=raw, raw_stride=stride, rows=rows
-            )
-            return
+        if self.layout.expanded:
+            self._expand(matrix, first * matrix.blocks, stop * matrix.blocks, raw, stride, rows)
+        else:
+            self._regroup(matrix, first, stop, raw, stride, rows)
+
+    def _regroup(self, to: Operand, first: Index, stop: Index, raw: Pointer, stride: Value, rows: Value) -> None:
+        pack.call(self.packer, first, stop, **to._asdict(), raw=raw, raw_stride=stride, rows=rows)
+
+    def _expand(self, matrix: Operand, first: Value, stop: Value, raw: Pointer, stride: Value, rows: Value) -> None:
+        """A range of blocks, by way of the stack. Every other one lies together, so a run of those goes at once."""
         assert self.expander
-        find = packed_blocks(target, layout, matrix)
-        staged = scratch(find_layout(layout.format, "compact").block_size(target))
-        for panel in loop(first, stop):
-            row = panel * target.lanes
-            for index in loop(blocks):  # a block at a time, by way of the stack
-                source, block = raw + row * stride + index * layout.format.block_bytes, find(panel * blocks + index)
-                pack.call(
-                    self.packer,
-                    0,
-                    1,
-                    body=staged,
-                    aside=block.aside,
-                    blocks=1,
-                    raw=source,
-                    raw_stride=stride,
-                    rows=rows - row,
-                )
-                expand.call(self.expander, 0, 1, count=1, compact=staged, expanded=block.vectors)
+        target, format, find = self.target, self.layout.format, packed_blocks(self.target, self.layout, matrix)
+        size = find_layout(format, "compact").block_size(target)
+        staged = scratch(_EXPANDED_TOGETHER * size)
+        for run in loop((stop - first + 2 * _EXPANDED_TOGETHER - 1) // (2 * _EXPANDED_TOGETHER) * 2):
+            start = first + run // 2 * (2 * _EXPANDED_TOGETHER) + run % 2
+            length = minimum((stop - start + 1) // 2, _EXPANDED_TOGETHER)
+            with when(length > 0):
+                for index in loop(length):
+                    number = start + 2 * index
+                    row = number // matrix.blocks * target.lanes
+                    source = raw + row * stride + number % matrix.blocks * format.block_bytes
+                    block = Operand(staged + index * size, find(number).aside, constant(I64, 1))
+                    self._regroup(block, 0, 1, source, stride, rows - row)
+                expand.call(self.expander, 0, length, count=length, compact=staged, expanded=find(start).vectors)
 
 
 class Piece(Struct):
