@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 import threading
 
 import numpy as np
@@ -100,3 +101,16 @@ def test_an_outcome_is_a_pair_that_has_its_reply(model):
     good, bad = model.generate_each([(HELLO, {"max_tokens": 3, **ENDLESS}), ("", {})])
     assert good == (good.reply.text, None) and good.reply.usage.completion_tokens == 3
     assert bad.reply is None
+    assert pickle.loads(pickle.dumps(good)) == good
+
+
+def test_awaited_replies_do_not_queue_for_threads(model):
+    """More wait than asyncio has threads, while a pass is held up."""
+    everyone, wait = threading.Barrier(40, timeout=60), model._scheduler.run_until
+    model._scheduler.run_until = lambda is_ready: (everyone.wait(), wait(is_ready))
+    replies = [model.generate([token], max_tokens=1, logit_bias={tiny.TOKENS.index("a"): 99}) for token in range(40)]
+
+    async def main():
+        return await asyncio.gather(*map(anext, replies))
+
+    assert asyncio.run(main()) == ["a"] * 40

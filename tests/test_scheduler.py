@@ -294,3 +294,80 @@ def test_any_arrivals_cancellations_drafts_evictions_and_interrupts(name, seed, 
         else:
             assert results(reply) == results(expected)
     assert any(reply.usage.cached_tokens for *_, reply in made)
+
+
+def test_a_snapshot_that_is_forked_from_outlives_the_others(load, rng):
+    model, system = load("qwen35", room=3000), ids(rng, 900)
+    for _ in range(60):
+        assert model.generate(system + ids(rng, 1) * 2 + ids(rng, 40), max_tokens=2).tokens
+    assert fed(model) < 2 * 900 + 60 * (43 + 10)
+
+
+def test_one_that_must_wait_evicts_nothing(load, rng):
+    model, chat = load("llama", room=1280), ids(rng, 400)
+    assert model.generate(chat, max_tokens=1).tokens
+    running, large = model.generate(ids(rng, 600), max_tokens=9, **ENDLESS), model.generate(ids(rng, 900))
+    next(running)
+    large.cancel()
+    assert running.tokens and model.generate(chat, max_tokens=1).usage.cached_tokens == 399
+
+
+def test_a_drafts_error_is_only_its_own_requests(load, monkeypatch):
+    def changed():
+        raise lw.ModelFileError("it has changed")
+
+    model, draft = load("llama"), load("qwen3")
+    monkeypatch.setattr(draft._scheduler.network, "check_weights", changed)
+    drafted = model.generate([1], draft=draft)
+    assert model.generate([2], max_tokens=9, **ENDLESS).finish_reason == "length"
+    with pytest.raises(lw.ModelFileError, match="has changed"):
+        _ = drafted.text
+
+
+def test_a_draft_model_reads_a_long_prompt_in_pieces_and_only_once(load, rng):
+    model, draft, prompt = load("llama"), load("llama"), ids(rng, 1400)
+    reply = model.generate(prompt, draft=draft, max_tokens=300, **ENDLESS)
+    next(reply)
+    assert fed(draft) <= 1024
+    assert reply.tokens == load("llama").generate(prompt, max_tokens=300, **ENDLESS).tokens
+    assert model._scheduler.passes < 22 + 60 and fed(draft) < 1400 + 2 * 300
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_exception_from_a_signal_goes_to_the_caller_and_not_to_a_request(error, load, monkeypatch):
+    def handler(*_):
+        raise error("from a handler")
+
+    model = load("llama")
+    other, own = (model.generate([token], max_tokens=9, **ENDLESS) for token in (1, 2))
+    with monkeypatch.context() as patch, pytest.raises(error, match="from a handler"):  # noqa: PT012
+        patch.setattr("lanewise.text.TextStream.push", handler)
+        _ = own.text
+    assert own.finish_reason == "cancelled"
+    assert results(other) == results(load("llama").generate([1], max_tokens=9, **ENDLESS))
+
+
+def test_a_handler_that_waits_on_the_model_is_refused_and_does_not_hang(load, monkeypatch):
+    model = load("llama")
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="handler cannot wait"):  # noqa: PT012
+        patch.setattr(model._scheduler.network, "check_weights", lambda: model.logits([1]))
+        model.logits([2])
+    assert model.logits([2]).any()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs setitimer")
+def test_a_real_signal_touches_no_other_request(python, tiny_file):
+    code = f"""
+import signal, numpy as np, lanewise as lw
+model, options = lw.load({str(tiny_file("wide"))!r}), dict(max_tokens=200, ignore_eos=True)
+expected, interrupts = model.generate([1], **options).tokens, 0
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for delay in np.geomspace(1e-4, 2e-2, 30):
+    other = model.generate([1], **options)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        while True: model.logits(range(298))
+    except KeyboardInterrupt: interrupts += other.tokens == expected
+print(interrupts)
+"""
+    assert python(code) == "30"

@@ -44,6 +44,10 @@ class Outcome(_TextAndError):
 
     reply: Reply | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A reply belongs to its model, so a copy is only the pair."""
+        return Outcome, tuple(self)
+
 
 class Model:
     """A language model. Calls from any number of Python threads share its passes and its cache."""

@@ -1,7 +1,10 @@
 """`Reply`: what `generate` and `chat` return."""
 
+import os
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import takewhile
 from math import inf
 from typing import Any, NamedTuple, Self
@@ -10,6 +13,13 @@ from lanewise.engine.scheduling.generation import ContextError, Ending, FinishRe
 from lanewise.engine.scheduling.scheduler import Scheduler
 
 _MOST_UNREAD = 64  # tokens; other requests' passes take a reply this far past its reader
+_MOST_AWAITED = 1024
+
+
+@cache
+def _waiters(process: int) -> ThreadPoolExecutor:
+    """A thread for each reply that a coroutine awaits. In asyncio's own few, long prompts would hold up the others."""
+    return ThreadPoolExecutor(_MOST_AWAITED, "lanewise")
 
 
 class Usage(NamedTuple):
@@ -37,6 +47,8 @@ class Reply:
         """From any thread. What has been generated stays."""
         self._scheduler.cancel(self._request)
 
+    close = cancel  # as a generator has
+
     def __iter__(self) -> Self:
         return self
 
@@ -57,7 +69,7 @@ class Reply:
             if self._is_exhausted:
                 raise StopAsyncIteration
             try:
-                await asyncio.to_thread(self._wait_for_event)
+                await asyncio.wrap_future(_waiters(os.getpid()).submit(self._wait_for_event))
             except asyncio.CancelledError:
                 self.cancel()
                 raise

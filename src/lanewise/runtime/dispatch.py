@@ -46,7 +46,7 @@ MAX_ARGUMENTS = 96
 CLUSTER = 8
 _WAKES_EACH = 4  # threads wake one another as a tree
 MOST_WORK_IN_A_BAND = 1 << 29  # some milliseconds, after which a thread sees the stop word
-WORK_BETWEEN_SIGNALS = 1 << 31  # some tens of milliseconds
+_WORK_BETWEEN_SIGNALS = 1 << 31  # some tens of milliseconds
 _SPINS_BEFORE_SWEEP = 512
 _SPINS_BEFORE_SLEEP = 8192  # about 0.2 ms
 _DONE = -1 << 32  # as a count of arrivals: still negative after the last thread has counted itself
@@ -248,7 +248,7 @@ class _Signals:
 
     def after(self, work: Value) -> None:
         self._work.value += work
-        is_due = (self._work.value > WORK_BETWEEN_SIGNALS) & self._interpreter.address.differs(0)
+        is_due = (self._work.value > _WORK_BETWEEN_SIGNALS) & self._interpreter.address.differs(0)
         with when(is_due), when((self._control + STOP).atomic_load().equals(0)):
             self._work.value = constant(I64, 0)
             python = Interpreter.load(self._interpreter)

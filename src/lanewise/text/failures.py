@@ -1,4 +1,4 @@
-"""Failures inside `tokenizers`, which runs whatever a file describes."""
+"""Failures inside `tokenizers`, which runs whatever a file describes, and inside llguidance."""
 
 from lanewise.files.errors import ModelFileError
 
@@ -15,3 +15,7 @@ class BlameFile:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if type(error) is Exception or isinstance(error, UnicodeError) or type(error).__name__ == "PanicException":
             raise ModelFileError(f"{self._problem}: {error!s:.200}") from None
+
+
+class SchemaError(ValueError):
+    """A JSON schema is wrong, or cannot be followed."""

@@ -8,6 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from lanewise.text.failures import SchemaError
 from lanewise.text.vocabulary import Vocabulary
 
 _GAP = r"[ \t\n]{1,40}"  # with no bound, a model that would rather write prose writes spaces for ever
@@ -21,7 +22,7 @@ class Constraint:
         try:
             text = json.dumps(dict(schema), allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
-            raise ValueError(f"the schema is not JSON: {error}") from None
+            raise SchemaError(f"the schema is not JSON: {error}") from None
         grammar = LLMatcher.grammar_from_json_schema(text, defaults={"whitespace_pattern": _GAP})
         self._matcher = LLMatcher(tokens, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         self._size, self._ends = tokens.eos_token, ends
@@ -40,7 +41,7 @@ class Constraint:
         allowed[self._size :] = False
         allowed[[end for end in self._ends if end < size]] = self._matcher.is_accepting()
         if not allowed.any():
-            raise ValueError("the schema cannot be followed: the model has no token for what must come next")
+            raise SchemaError("the schema cannot be followed: the model has no token for what must come next")
         return allowed
 
     def consume(self, token: int) -> None:
@@ -49,7 +50,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(f"the schema cannot be followed: {' '.join(self._matcher.get_error().split()):.300}")
+            raise SchemaError(f"the schema cannot be followed: {' '.join(self._matcher.get_error().split()):.300}")
 
 
 class Grammars:

@@ -18,12 +18,16 @@ class Admission:
         self.running: list[Request] = []  # sorted by their tokens, so that those which share pages are neighbours
         self.arena, self._layout, self._most = arena, layout, most
         self._prefixes = PrefixCache(layout)
-        self._is_full = False  # until a request leaves, or the others would only push each other out
+        self._is_closed = False  # once memory is short, until a request leaves: more would only push each other out
+
+    @property
+    def is_open(self) -> bool:
+        return not self._is_closed and len(self.running) < self._most
 
     def admit(self, waiting: list[Request]) -> None:
         """In order, as many as can be."""
         for request in waiting:
-            if self._is_full or len(self.running) == self._most:
+            if not self.is_open:
                 return
             if not request.is_paused and not _is_following(request):
                 self._try_to_start(request)
@@ -41,7 +45,7 @@ class Admission:
             request.state = self._fork(request, prefix)
         if not request.state:
             if self.running:
-                self._is_full = True
+                self._is_closed = True
             else:
                 self.refuse(request)
             return
@@ -59,7 +63,7 @@ class Admission:
         except MemoryError:  # there is no room for both a page and its copy
             state = SequenceState(self._layout, self.arena, root, Prefix([], 0))
         try:
-            state.reserve_prompt(len(request.tokens))
+            state.reserve_prompt(len(request.tokens), (other.state for other in self.running if other.state))
         except MemoryError:
             state.release()
             raise
@@ -88,14 +92,14 @@ class Admission:
         if request.shares_state and request.keeps_its_end:
             request.state.checkpoint(request.tokens)
         request.state.release()
-        if request.is_done:
+        if request.is_done and request.keeps_its_end:
             self.arena.count_request()
-        request.state, self._is_full = None, False
+        request.state, self._is_closed = None, False
         self.running.remove(request)
 
     def preempt(self, request: Request) -> None:
         self.release(request)
-        self._is_full = True
+        self._is_closed = True
 
     def refuse(self, request: Request) -> None:
         """It has had all the memory to itself, and that was not enough."""

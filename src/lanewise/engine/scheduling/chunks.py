@@ -6,6 +6,7 @@ from typing import NamedTuple
 from lanewise.engine.graph.recorder import Shape
 from lanewise.engine.scheduling.request import Request
 from lanewise.engine.state.sequence import SequenceState
+from lanewise.files.errors import ModelFileError
 
 _BESIDE_DECODING = 128  # the most tokens of prompts in a pass with a request that is generating, which more would stall
 _last_pass = attrgetter("last_pass")
@@ -58,4 +59,7 @@ def add_guesses(chunks: list[Chunk], largest: Shape) -> None:
             asked.append((request, draft))
             room -= most
     for request, draft in asked:
-        request.guesses = draft.finish()
+        try:
+            request.guesses = draft.finish()
+        except ModelFileError as error:  # which is not for whoever happens to be running this pass
+            request.fail(error)

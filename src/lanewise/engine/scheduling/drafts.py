@@ -10,6 +10,7 @@ from lanewise.engine.scheduling.request import Draft
 from lanewise.engine.scheduling.scheduler import Scheduler
 
 _MATCHES = {4: 7, 3: 3, 2: 1}  # how many tokens match, and how many guesses that is worth
+_FED_IN_A_ROUND = 512  # tokens of a long prompt, by a draft model: everyone waits meanwhile
 
 
 class Lookup(Draft):
@@ -44,20 +45,23 @@ class DraftModel(Draft):
         self._scheduler, self._vocabulary = scheduler, vocabulary
         self._sampler = Sampler(options, scheduler.network.vocabulary, prompt_length)
         self._request: _Guessing | None = None
+        self._fed, self._has_caught_up = 0, False
 
     def start(self, tokens: list[int], most: int) -> None:
         network, self._request = self._scheduler.network, None
-        most = min(most, self._scheduler.context - len(tokens))
+        self._fed = min(len(tokens), self._fed + _FED_IN_A_ROUND)
+        self._has_caught_up = self._fed == len(tokens)
+        most = min(most if self._has_caught_up else 1, self._scheduler.context - len(tokens))
         # Waiting for a busy scheduler could be waiting for oneself.
         if most > 0 and max(tokens) < network.vocabulary and not self._scheduler.is_busy:
-            self._request = _Guessing(tokens, network, self._sampler, most, self._vocabulary)
+            self._request = _Guessing(tokens[: self._fed], network, self._sampler, most, self._vocabulary)
             self._scheduler.add(self._request)
 
     def finish(self) -> Sequence[int]:
         if not (request := self._request):
             return ()
         self._scheduler.run_to_end(request)
-        return request.tokens[request.prompt_length :]
+        return request.tokens[request.prompt_length :] if self._has_caught_up else ()
 
 
 class _Guessing(Drawing):

@@ -13,6 +13,7 @@ from lanewise.engine.sampling.options import Options
 from lanewise.engine.scheduling.request import Request
 from lanewise.runtime import address
 from lanewise.text import TextStream, Tokenizer
+from lanewise.text.failures import SchemaError
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -92,7 +93,7 @@ class Generation(Drawing):
         for token, log_probability in drawn:
             try:
                 self._extend(token, log_probability)
-            except ValueError as error:
+            except SchemaError as error:
                 self.fail(error)
             if self.is_done or right == len(self.guesses) or token != self.guesses[right]:
                 break
@@ -101,8 +102,9 @@ class Generation(Drawing):
 
     def _extend(self, token: int, log_probability: float) -> None:
         if token < 0:
-            count = len(self.tokens)
-            raise ValueError(f"the logits after {count} tokens are not finite: the model is damaged, or overflows")
+            cause = "are not finite: the model is damaged or overflows, or logit_bias bans every token"
+            self.fail(ValueError(f"the logits after {len(self.tokens)} tokens {cause}"))
+            return
         event = Generated(self._follow(token), token, log_probability)
         if token in self._ends or self._stream.stopped or (self._constraint and self._constraint.is_complete):
             self._end(event, Ending(self._stream.finish(), "stop"))
@@ -128,7 +130,7 @@ class Generation(Drawing):
         if self._constraint:
             try:
                 self._allowed = self._constraint.allowed(self.result.size)
-            except ValueError as error:
+            except SchemaError as error:
                 self.fail(error)
             else:
                 self._mask = address(self._allowed)

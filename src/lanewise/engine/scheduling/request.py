@@ -28,7 +28,10 @@ class Draft(ABC):
 
 
 class Request(ABC):
-    """Tokens to feed, of which those from `first_output` on give results. Its state can always be computed again."""
+    """Tokens to feed. Its state can always be computed again from them.
+
+    `first_output` is the first token whose result it has yet to get. So those before it may come from the cache.
+    """
 
     def __init__(self, tokens: list[int], first_output: int, result: Rows) -> None:
         self.tokens, self.first_output, self.result = tokens, first_output, result

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from lanewise.engine.graph.batch import Batch
 from lanewise.engine.graph.network import Network
@@ -58,22 +58,28 @@ class Scheduler:
         """An exception such as Ctrl-C can come anywhere, so while the books are being changed they count as torn."""
         if self._is_torn:
             self._start_afresh()
+        chunks = self._schedule()
+        if chunks and self._forward(chunks):
+            self._is_torn = True
+            self._commit(chunks)
+            self._retire(self.admission.running)
+            self._is_torn = False
+
+    def _schedule(self) -> list[Chunk]:
+        admission, largest = self.admission, self.network.largest
         self._is_torn = True
-        self._retire()
-        if len(self._requests) > len(self.admission.running):
-            self.admission.admit([request for request in list(self._requests) if not request.state])
-        chunks = next_chunks(self.admission.running, self.network.largest)
-        self._is_torn = False
-        add_guesses(chunks, self.network.largest)
+        self._retire(admission.running)
+        if admission.is_open and len(self._requests) > len(admission.running):
+            self._retire(self._requests)
+            admission.admit([request for request in list(self._requests) if not (request.state or request.is_done)])
+        chunks = next_chunks(admission.running, largest)
+        self._is_torn = False  # while a draft model runs
+        add_guesses(chunks, largest)
         self._is_torn = True
         while not self._reserve(chunks):
             self._make_room(chunks)
         self._is_torn = False
-        if chunks and self._forward(chunks):
-            self._is_torn = True
-            self._commit(chunks)
-            self._retire()
-            self._is_torn = False
+        return chunks
 
     def _start_afresh(self) -> None:
         """Drops all state, which is then computed again."""
@@ -83,8 +89,8 @@ class Scheduler:
             request.recover()
         self._is_torn = False
 
-    def _retire(self) -> None:
-        for request in list(self._requests):
+    def _retire(self, requests: Iterable[Request]) -> None:
+        for request in list(requests):
             if request.reader and request.reader() is None:
                 request.cancel()
             if request.state and (request.is_done or request.is_paused):

@@ -21,6 +21,8 @@ def in_order(scheduler: Scheduler, requests: Iterable[_R | Exception], most: int
                 if not isinstance(request, Exception):
                     active.append(request)
                     scheduler.add(request)
+                elif queue[0] is request:
+                    yield queue.popleft()
             if not queue:
                 return
             while queue and (isinstance(queue[0], Exception) or queue[0].is_done):

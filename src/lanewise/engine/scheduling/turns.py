@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from threading import get_ident
 
 _LOOK_AGAIN = 0.1  # seconds: an interrupt can keep the runner from waking the others
 _RUNNER = "runner"
@@ -12,7 +13,7 @@ class Turns:
     """A Ctrl-C can leave a lock held. So the turn is an entry in a dict, which is atomic, and says whose it is."""
 
     def __init__(self) -> None:
-        self._turn: dict[str, object] = {}
+        self._turn: dict[str, list[int]] = {}
         self._sleepers: dict[SimpleQueue[None], Callable[[], object]] = {}
 
     @property
@@ -20,10 +21,12 @@ class Turns:
         return bool(self._turn)
 
     def run_until(self, is_ready: Callable[[], object], step: Callable[[], None]) -> None:
-        caller = object()
+        caller = [get_ident()]
         try:
             while not is_ready():
-                if self._turn.setdefault(_RUNNER, caller) is not caller:
+                if (runner := self._turn.setdefault(_RUNNER, caller)) is not caller:
+                    if runner == caller:
+                        raise RuntimeError("a signal's handler cannot wait on a model whose pass it has interrupted")
                     self._sleep(is_ready)
                     continue
                 while not is_ready():
@@ -31,8 +34,8 @@ class Turns:
                     self.wake_those_ready()
                 self._turn.clear()
         finally:
-            if self._turn.get(_RUNNER) is caller:
-                self._turn.clear()
+            if _RUNNER in self._turn and self._turn[_RUNNER] is caller:  # a call here would let a second signal in
+                del self._turn[_RUNNER]
             self._hand_over()
 
     def _sleep(self, is_ready: Callable[[], object]) -> None:

@@ -1,4 +1,7 @@
-"""The memory for all of a model's sequences, inside a budget."""
+"""The memory for all of a model's sequences, inside a budget.
+
+A page lives while a running sequence holds it, or while the arena keeps it in case. The prefix cache only points at it.
+"""
 
 import weakref
 from collections import OrderedDict, defaultdict
@@ -55,16 +58,24 @@ class Arena:
         while self._kept and next(iter(self._kept.values())) < oldest:
             self._kept.popitem(last=False)
 
+    def check_room(self, size: int, in_use: Iterable[Page]) -> None:
+        """Raises `MemoryError` if evicting every other page would not leave this much."""
+        if self.nbytes + size > self.limit:
+            self._check_limit(sum(len(page.memory) for page in set(in_use)) + size)
+
+    def _check_limit(self, total: int) -> None:
+        if total > self.limit:
+            raise MemoryError(f"the cache has reached its limit of {self.limit:,} bytes")
+
     def allocate(self, size: int) -> Page:
         """Raises `MemoryError` if running sequences hold too much."""
         self._make_room(size)
         if self._free[size]:
             memory = self._free[size].pop()
-        elif self.nbytes + size <= self.limit:
+        else:
+            self._check_limit(self.nbytes + size)
             memory = fresh_pages(size)
             self.nbytes += size
-        else:
-            raise MemoryError(f"the cache has reached its limit of {self.limit:,} bytes")
         page = Page(memory)
         lease = _Lease(page, self._ended.append)  # a callback with no Python in it cannot swallow a Ctrl-C
         lease.memory = memory

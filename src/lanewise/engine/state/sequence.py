@@ -1,7 +1,7 @@
 """One sequence's state. It changes only between passes: `reserve` before one, and `commit` after it has ended."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lanewise.engine.state.arena import Arena, Page
 from lanewise.engine.state.layout import NO_WINDOW, StateLayout
@@ -27,9 +27,17 @@ class SequenceState:
         for index, group in enumerate(layout.groups):
             for number in range(group.first_visible(prefix.length), len(prefix.blocks)):
                 self._set_page(index, number, prefix.blocks[number].page(index))
+        if prefix.blocks:
+            self._arena.keep(self.pages)  # where one has forked, others will
         if len(prefix.blocks) > self._published:
             for index in range(len(layout.groups)):
                 self._open_last_page(index)
+
+    @property
+    def pages(self) -> list[Page]:
+        """All that it holds. A page is no use without those before it, so they come later."""
+        states = self.snapshot and self.snapshot.page, self.next_snapshot
+        return [*filter(None, states), *(page for pages in self._pages for page in reversed(pages.values()))]
 
     def _set_page(self, group: int, number: int, page: Page | None) -> None:
         assert page
@@ -38,6 +46,7 @@ class SequenceState:
         self.page_table[place], self._pages[group][number] = page.address, page
 
     def _open_last_page(self, group: int) -> None:
+        """It takes the page over, if no other sequence is writing to it and none has left more in it."""
         page = self._pages[group].get(self._published)
         if page and (page.is_open or page.filled > self.length % PAGE):
             copy = self._arena.allocate(len(page.memory))
@@ -46,11 +55,17 @@ class SequenceState:
         if page:
             page.is_open = True
 
-    def reserve_prompt(self, length: int) -> None:
-        """Takes at once the pages that no window will give back. Raises `MemoryError`."""
-        for index, group in enumerate(self._layout.groups):
-            if group.window == NO_WINDOW:
-                self._allocate(index, divide_up(length, PAGE))
+    def reserve_prompt(self, length: int, others: Iterable["SequenceState"]) -> None:
+        """Takes at once the pages that no window will give back. If it cannot, it evicts nothing.
+
+        Raises `MemoryError`.
+        """
+        groups, pages = self._layout.groups, divide_up(length, PAGE)
+        unbounded = [index for index, group in enumerate(groups) if group.window == NO_WINDOW]
+        needed = sum((pages - len(self._pages[index])) * groups[index].page_size for index in unbounded)
+        self._arena.check_room(needed, (page for state in (self, *others) for page in state.pages))
+        for index in unbounded:
+            self._allocate(index, pages)
 
     def reserve(self, count: int) -> None:
         """For a pass that feeds this many tokens. Raises `MemoryError`."""
@@ -98,7 +113,6 @@ class SequenceState:
             kept += (block.offer_page(i, pages[self._published], filled) for i, pages in enumerate(self._pages))
         if self.snapshot:
             kept.append(block.offer_snapshot(self.snapshot).page)
-        # A page is no use without those before it, so they go last.
         numbers = range(self._published - 1, -1, -1)
         self._arena.keep([*kept, *(pages[number] for number in numbers for pages in self._pages if number in pages)])
 
