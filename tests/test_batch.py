@@ -301,14 +301,15 @@ def test_a_second_run_on_one_output_is_refused(batch, output):
     assert "another run is writing" in status and not data
 
 
-def test_memory_does_not_grow_with_the_input(run, model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("most", [0, 1])
+def test_memory_does_not_grow_with_the_input(most, run, model, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "_WINDOW_BYTES", 100_000)
 
     def peak(count):
         (prompts := tmp_path / f"{count}.jsonl").write_bytes(jsonl({"prompt": "Hi", "notes": "x" * 10_000}) * count)
         tracemalloc.start()
         try:
-            assert run("batch", model.source, prompts, "-o", f"{prompts}.out", "--raw", "--max-tokens", 1)[0] == 0
+            assert run("batch", model.source, prompts, "-o", f"{prompts}.out", "--raw", "--max-tokens", most)[0] == 0
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -68,6 +68,13 @@ def test_cancelling_keeps_what_there_is(model):
     assert 5 <= len(reply.tokens) < 20 and reply.tokens == whole[: len(reply.tokens)]
 
 
+def test_cancelling_lets_go_of_text_that_might_have_begun_a_stop(model):
+    reply = model.generate("Hello", logit_bias={tiny.TOKENS.index("a"): 100}, stop="aaab")
+    assert next(reply) == "a"
+    reply.cancel()
+    assert (reply.text, list(reply)) == ("aaaa", ["aaa"])
+
+
 def test_a_dropped_reply_is_not_fed_and_one_that_is_not_read_soon_pauses(model, passes):
     next(model.generate("Hello", **ENDLESS))
     slow = model.generate("Hello the", max_tokens=300, **ENDLESS)

@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 import lanewise as lw
-from lanewise.engine.loading import assembly
+from lanewise.engine.loading import budget
 from lanewise.runtime import plan
 
 MODELS = [("llama", "Q8_0"), ("llama_tied", None), ("gemma3", "Q4_0"), ("qwen3moe", "Q8_0")]
@@ -24,7 +24,7 @@ def test_any_pieces_on_any_threads(name, format, tiny_file, monkeypatch):
     """Small pieces on many threads split the context into its segments."""
     expected = lw.load(tiny_file(name, format), threads=1).logits(TOKENS).tobytes()
     for threads, size in (1, 1), (2, 1), (2, 17), (3, 5), (3, 150), (7, 5), (7, 500):
-        monkeypatch.setattr(assembly, "pass_size", lambda *_: size)
+        monkeypatch.setattr(budget, "pass_size", lambda *_: size)
         assert lw.load(tiny_file(name, format), threads=threads).logits(TOKENS).tobytes() == expected
 
 

@@ -5,6 +5,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -194,6 +195,8 @@ def test_a_dropped_model_is_freed_without_a_collection(load):
         model = load("llama")
         reply = model.generate([1], draft=load("llama"), **ENDLESS)
         next(reply)
+        with suppress(lw.ContextError):
+            _ = model.generate([1] * 2040, **ENDLESS).text
         held = weakref.ref(model._scheduler.network), weakref.ref(model._scheduler.admission.arena)
         del model, reply
         assert [each() for each in held] == [None, None]

@@ -15,7 +15,7 @@ from lanewise.cli.terminal import note, printable, progress_bar
 from lanewise.engine import NUMERICS
 from lanewise.engine.loading.checkpoint import read_gguf
 from lanewise.engine.loading.filling import PLAIN_FLOATS
-from lanewise.engine.loading.load import _main_format
+from lanewise.engine.loading.load import main_format
 from lanewise.integrations.batch.job import Job, Task
 from lanewise.integrations.batch.lines import open_lines
 from lanewise.integrations.batch.records import date_in, failure_in, numerics_in
@@ -116,7 +116,7 @@ def batch(
 
 def _without_idle_quantize(loading: Loading, path: Path) -> Loading:
     """Version 0.2 took --quantize for a file that is quantised already. Its tag has it, and `load` refuses it."""
-    if loading.quantize and path.is_file() and _main_format(read_gguf(path)) not in PLAIN_FLOATS:
+    if loading.quantize and path.is_file() and main_format(read_gguf(path)) not in PLAIN_FLOATS:
         note(f"{path} is quantised already, so it is run as it is stored")
         return replace(loading, quantize=None)
     return loading

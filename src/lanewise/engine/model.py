@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -23,7 +24,7 @@ from lanewise.engine.prompts import Messages, Prompt, PromptReader, is_chat
 from lanewise.engine.reply import Reply
 from lanewise.engine.sampling.options import GREEDY, check_number, split_options
 from lanewise.engine.scheduling.drafts import DraftModel, Lookup
-from lanewise.engine.scheduling.generation import Generation
+from lanewise.engine.scheduling.generation import Generation, with_texts
 from lanewise.engine.scheduling.scoring import Evaluation, Readout, Scoring
 from lanewise.engine.scheduling.streams import in_order
 from lanewise.runtime import thread_count
@@ -148,7 +149,7 @@ class Model:
         self._scheduler.add(request)
         self._scheduler.run_to_end(request)
         if request.error:
-            raise request.error
+            raise copy(request.error)
         return request.out
 
     # Generating
@@ -197,9 +198,7 @@ class Model:
         outcomes = [(text, error) for text, error in self.generate_each(requests, batch=batch, draft=draft)]
         for index, (_, failure) in enumerate(outcomes):
             if failure:
-                failure = type(failure)(f"prompt {index}: {failure}")
-                failure.texts = [text for text, _ in outcomes]  # type: ignore[attr-defined]
-                raise failure
+                raise with_texts(type(failure)(f"prompt {index}: {failure}"), [text for text, _ in outcomes])
         return [text for text, _ in outcomes]
 
     def generate_each(

@@ -4,12 +4,13 @@ import os
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from functools import cache
 from itertools import takewhile
 from math import inf
 from typing import Any, NamedTuple, Self
 
-from lanewise.engine.scheduling.generation import ContextError, Ending, FinishReason, Generated, Generation
+from lanewise.engine.scheduling.generation import ContextError, Ending, FinishReason, Generated, Generation, with_texts
 from lanewise.engine.scheduling.scheduler import Scheduler
 
 _MOST_UNREAD = 64  # tokens; other requests' passes take a reply this far past its reader
@@ -83,12 +84,12 @@ class Reply:
             if isinstance(last, Ending):
                 self._is_exhausted = True
                 if last.error:
-                    raise last.error
+                    raise copy(last.error)  # the traceback would tie the stored one to the model, in a cycle
             elif self._read == len(events):
                 break
             else:
                 self._read += 1
-                if piece := events[self._read - 1].text:
+                if piece := self._request.piece(self._read - 1):
                     return piece
         return ""
 
@@ -108,7 +109,7 @@ class Reply:
         self._scheduler.run_to_end(self._request)
         ending = self._request.ending
         if ending.error and not isinstance(ending.error, ContextError):
-            raise ending.error
+            raise copy(ending.error)
         return ending
 
     def _generated(self) -> Sequence[Any]:
@@ -118,8 +119,7 @@ class Reply:
     def text(self) -> str:
         """All of it, whatever has been iterated over. If it filled the context, this raises `ContextError`."""
         if error := self._ending().error:
-            error.texts = [self._request.text]  # type: ignore[attr-defined]
-            raise error
+            raise with_texts(copy(error), [self._request.text])
         return self._request.text
 
     @property

@@ -83,11 +83,12 @@ class CachedRepo:
         with suppress(OSError, ValueError):
             return list(json.loads(self._listing(commit).read_bytes()))
 
-        import huggingface_hub as hub
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
         try:
-            tree = [file.path for file in hub.get_cached_repo_tree(repo, revision=commit)]
-        except hub.errors.CachedRepoTreeNotFoundError:
+            tree = [file.path for file in get_cached_repo_tree(repo, revision=commit)]
+        except CachedRepoTreeNotFoundError:
             return []
         # Another program filled this snapshot, and the lesser files that it did without can be done without.
         vital = WEIGHTS, WEIGHTS_INDEX, ADAPTER, *vocabulary_files(tree)

@@ -53,10 +53,16 @@ def fresh_pages(size: int) -> NDArray[np.uint8]:
     """Zeros that take no memory until they are written to, in huge pages where the OS has them."""
     try:
         pages = mmap.mmap(-1, size, access=_PRIVATE)
+    except TimeoutError:  # an alarm's handler raised it, though it is an OSError
+        raise
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size:,} bytes") from None
-    with suppress(AttributeError, OSError):
+    try:
         pages.madvise(mmap.MADV_HUGEPAGE)
+    except TimeoutError:
+        raise
+    except (AttributeError, OSError):
+        pass
     return np.frombuffer(pages, np.uint8)
 
 

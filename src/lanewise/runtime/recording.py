@@ -1,6 +1,6 @@
 """A plan in the making: its steps, and the memory that they need."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from lanewise.compiler import CACHE_LINE
 from lanewise.runtime.arrays import address
 from lanewise.runtime.plan import Plan
-from lanewise.runtime.steps import WORKSPACE, Count, Input, Step, as_words, value_at
+from lanewise.runtime.steps import WORKSPACE, Count, Input, Step, value_at
 
 
 class Recording:
@@ -49,10 +49,6 @@ class Recording:
         taken = dict(self._taken)
         yield
         self._taken = taken
-
-    def table(self, words: Iterable[int | float]) -> int:
-        """Constant words, as a step's arguments would be."""
-        return self.constant(as_words(words))
 
     def constant(self, array: NDArray[Any]) -> int:
         """The address of an array, which then lives as long as the plan."""

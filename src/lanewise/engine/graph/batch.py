@@ -17,7 +17,7 @@ class Batch:
         self.outputs: list[bytes] = []
         self.spans: list[bytes] = []
         self.draws: list[bytes] = []
-        self.longest = 0
+        self.sequences = self.longest = 0
 
     def add(self, state: SequenceState, ids: Sequence[int], settled: int, draws: Sequence[bytes]) -> None:
         """A sequence's next tokens, with guesses after the `settled` ones. Each of the last has one of the `draws`."""
@@ -31,4 +31,5 @@ class Batch:
         if state.next_snapshot:
             source, replay = (state.snapshot.page.address, state.snapshot.replay) if state.snapshot else (0, 0)
             self.spans.append(_span(first, len(ids), settled, replay, source, state.next_snapshot.address))
+        self.sequences += 1
         self.longest = max(self.longest, state.length + len(ids))

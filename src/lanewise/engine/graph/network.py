@@ -77,7 +77,7 @@ class Network:
         outputs = tokens + len(batch.tokens) * Token.size
         spans = outputs + len(batch.outputs) * Token.size
         draws = spans + len(batch.spans) * Span.size
-        shape = len(batch.tokens), len(batch.outputs), len(batch.spans), divide_up(batch.longest, PAGE) * PAGE
+        shape = len(batch.tokens), len(batch.outputs), batch.sequences, divide_up(batch.longest, PAGE) * PAGE
         self.check_weights()
         finished = plan.run_in(self._workspace, self.threads, (tokens, outputs, spans, draws, *self._addresses), shape)
         self.check_weights()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise.engine.graph.recorder import CONTEXT, Recorder
+from lanewise.engine.graph.recorder import CONTEXT, SEQUENCES, Recorder
 from lanewise.engine.graph.rows import Rows
 from lanewise.engine.layers.linear import fused_or_separate, linear
 from lanewise.engine.layers.norm import norm_weight
@@ -71,7 +71,7 @@ class Queries(Rows):
             rest=self.cache_slot(run),
         )
         # A line of keys has 32 positions, and only one thread should write to it.
-        together = derive(min, run.count, PAGE // 2)
+        together = derive(min, run.count // SEQUENCES, PAGE // 2)
         run.add(Step(call, run.count * heads.keys, 32 * heads.size * (heads.group + 4), together))
 
 

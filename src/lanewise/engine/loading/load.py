@@ -30,7 +30,7 @@ def load(
     quantize: str | None = None,
     layout: str | None = None,
     target: str | None = None,
-    memory: int | str | None = None,
+    memory: float | str | None = None,
     revision: str | None = None,
     chat_template: str | None = None,
     pretokenizer: str | None = None,
@@ -60,7 +60,7 @@ def load(
         raise ValueError(f"{source} asks for {named_format}, and quantize for {format.name}: give only one")
     storage.quantize = check_quantizable(named_format) if named_format else format
     checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
-    if format and (stored := _main_format(checkpoint)) not in PLAIN_FLOATS:
+    if format and (stored := main_format(checkpoint)) not in PLAIN_FLOATS:
         raise ValueError(f"{source} is quantised already, mostly to {stored}: leave quantize out, or load its floats")
     return Model(str(source), checkpoint, storage, Choices(context, threads, limit, chat_template, pretokenizer))
 
@@ -71,7 +71,7 @@ def check_architecture(name: str) -> None:
         raise ModelFileError(f"the model has the architecture {name!r:.60}, and lanewise runs {', '.join(known)}")
 
 
-def _main_format(checkpoint: Checkpoint) -> str:
+def main_format(checkpoint: Checkpoint) -> str:
     """That of the most weights."""
     weights = Counter[str]()
     for tensor in checkpoint.tensors.values():

@@ -115,5 +115,7 @@ NAMES = tuple(field.name for field in fields(Options))
 
 def split_options(given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
     """The options; and the rest, which say how to read the prompt."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"a request's options must be a dict, not {type(given).__name__}")
     options = Options(**{name: value for name, value in given.items() if name in NAMES})
     return options, {name: value for name, value in given.items() if name not in NAMES}

@@ -27,6 +27,11 @@ class ContextError(ValueError):
     texts: Sequence[str] = ()
 
 
+def with_texts(error: Exception, texts: Sequence[str]) -> Exception:
+    error.texts = texts  # type: ignore[attr-defined]
+    return error
+
+
 class Generated(NamedTuple):
     text: str  # that is now safe to show
     token: int
@@ -77,7 +82,21 @@ class Generation(Drawing):
     @property
     def text(self) -> str:
         """Likewise."""
-        return "".join(event.text for event in self.events[: self.events.index(self.ending) + 1])
+        return "".join(map(self.piece, range(self.events.index(self.ending) + 1)))
+
+    def piece(self, index: int) -> str:
+        """An event's text. The thread that cancels cannot touch the stream, so what that held back is found anew."""
+        event = self.events[index]
+        if not (isinstance(event, Ending) and event.reason == "cancelled"):
+            return event.text
+        stream = self._new_stream()
+        for earlier in self.events[:index]:
+            if isinstance(earlier, Generated):
+                stream.push(earlier.token)
+        return stream.finish()
+
+    def _new_stream(self) -> TextStream:
+        return TextStream(self._tokenizer, stop=self._options.stop, after=self.tokens[: self.prompt_length])
 
     @property
     def is_paused(self) -> bool:
@@ -149,7 +168,7 @@ class Generation(Drawing):
     def recover(self) -> None:
         del self.tokens[self.prompt_length :]
         self.first_output, self._copied = self.prompt_length - 1, 0
-        self._stream = TextStream(self._tokenizer, stop=self._options.stop, after=self.tokens)
+        self._stream = self._new_stream()
         schema = self._options.schema
         self._constraint = None if schema is None else self._tokenizer.constraint(schema)
         for event in self.events:

@@ -29,7 +29,8 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         request.last_pass = self.passes
-        self._requests[request] = None
+        if not request.is_done:
+            self._requests[request] = None
 
     def run_until(self, is_ready: Callable[[], object]) -> None:
         self._turns.run_until(is_ready, self._step)
