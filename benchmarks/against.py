@@ -1,6 +1,8 @@
 """Times this checkout beside another, each in a process of its own, in short alternating turns.
 
 python benchmarks/against.py OTHER_CHECKOUT MODEL.gguf [WORK...]
+
+With FULL_CACHE=1, the prefix cache acts as it does once it is full: it recycles pages, and asks the OS for no more.
 """
 
 import os
@@ -56,6 +58,12 @@ def serve(path, work):
 
     model, rng = lw.load(path), np.random.default_rng(0)
     model.tokenizer.stops = frozenset()  # older versions have no ignore_eos
+    if os.environ.get("FULL_CACHE") and hasattr(model, "_scheduler"):
+        model.generate_many([[token] for token in range(32)], max_tokens=1)  # so that the first slab is in use
+        arena = model._scheduler.admission.arena
+        arena.plenty = 0
+        for free in arena._free.values():
+            free.clear()
     if work == "eight on a prefix":
         eight_on_a_prefix(model, rng)
     else:

@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -119,7 +120,7 @@ def rows_in_mixture(matrix, x, node, nodes):
     """Every token uses every expert."""
     recording, ids = Recording(threads=4, nodes=nodes), np.tile(np.arange(EXPERTS), (len(x), 1))
     slots = _Slots(recording, matrix._unscaled, len(x), EXPERTS, Input(1))
-    results = slots.multiply([matrix._unscaled], Input(0), slots.tokens)
+    results = slots.multiply([matrix._unscaled], partial(slots.prepare_tokens, Input(0)))
     recording._steps[-1] = share_of(recording._steps[-1], node, nodes)
     plan = recording.plan(2)
     workspace = Workspace(aligned_bytes, plan.workspace_size)

@@ -12,7 +12,7 @@ import pytest
 
 from lanewise.compiler.targets import choose_target
 from lanewise.engine.sampling import Sampler
-from lanewise.kernels.sampling import Draw, Softmax, sample, score, scratch_size
+from lanewise.kernels.sampling import Draw, Softmax, pieces_in, sample, score, scratch_size
 from lanewise.runtime import Input, Plan, Step, address, as_words
 
 DRAWN = np.dtype({"names": ["token", "log_probability"], "formats": ["i8", "f4"], "itemsize": 16})
@@ -46,11 +46,13 @@ def run(cases, target=None, threads=1):
     (rows, size), before = logits.shape, logits.tobytes()
     draws, drawn = as_words(word for each in cases for word in words(each)), np.zeros(rows, DRAWN)
     scratch = np.full(rows * scratch_size(size) + 2 * GUARD, 0xFF, np.uint8)
-    target, softmaxes = choose_target(target), np.zeros(rows * Softmax.size, np.uint8)
+    target, softmaxes = choose_target(target), np.zeros(rows * pieces_in(size) * Softmax.size, np.uint8)
     shared = {"logits": Input(0), "softmaxes": address(softmaxes), "drawn": Input(3)}
     calls = sample.bind(target, size, draws=Input(1), scratch=Input(2), **shared), score.bind(target, size, **shared)
     inputs = address(logits), address(draws), address(scratch) + GUARD, address(drawn)
-    Plan([Step(calls[0], 2 * rows, 1 << 20), Step(calls[1], rows, 1 << 20)], 4).run(threads, *inputs)
+    Plan([Step(calls[0], rows * (pieces_in(size) + 1), 1 << 20), Step(calls[1], rows, 1 << 20)], 4).run(
+        threads, *inputs
+    )
     assert logits.tobytes() == before
     assert scratch[:GUARD].min() == scratch[-GUARD:].min() == 0xFF
     return drawn
@@ -131,7 +133,7 @@ def test_every_target_gives_the_same_bits(target):
     assert run(random_cases(301), target).tobytes() == run(random_cases(301), "portable").tobytes()
 
 
-@pytest.mark.parametrize("size", [5, 2051])
+@pytest.mark.parametrize("size", [5, 2051, 17_000])
 def test_log_probabilities_are_of_the_raw_logits_whether_drawn_or_scored(size):
     cases = [each for each in random_cases(size) if expected_token(each) >= 0]
     drawn = run(cases)
@@ -154,6 +156,11 @@ def test_no_token_where_none_is_left_or_an_adjustment_overflows():
     assert token([3e38] * 5, history=[2], repetition_penalty=0.001) == -1
     assert token([0, -np.inf, 0, 0, 0], logit_bias={1: 1e300}) == -1
     assert token([0] * 5, score=5) == token([0] * 5, score=-7) == -1
+
+
+def test_a_long_run_of_impossible_tokens_adds_nothing():
+    (drawn,) = run([case([-np.inf] * 9000 + [1, 1], score=9001)])
+    assert (drawn["token"], drawn["log_probability"]) == (9001, np.float32(np.log(0.5)))
 
 
 def test_an_impossible_token_can_be_scored():

@@ -15,7 +15,7 @@ from lanewise.kernels.delta_net import DeltaHeads, scan
 from lanewise.kernels.dequantize import dequantize
 from lanewise.kernels.epilogue import Epilogue, gated_product
 from lanewise.kernels.expand import contract, expand
-from lanewise.kernels.experts import mix, multiply_tiles, prepare_tiles, route
+from lanewise.kernels.experts import copy_records, mix, multiply_tiles, prepare_tiles, route
 from lanewise.kernels.multiply import floats, multiply, sums
 from lanewise.kernels.pack import pack, pack_pieces, pad_last_panel
 from lanewise.kernels.panels.columns import span_length
@@ -48,10 +48,9 @@ def kernels(target: Target, format: Format, layout_name: str) -> Iterator[tuple[
     """Each kernel, with its options after the target."""
     layout, precisions = find_layout(format, layout_name), precisions_of(format)
     yield from ((gated_product, ("silu",)), (dequantize, (layout,)), (arrange_floats, (span_length(format),)))
-    yield from ((prepare, ()), (route, ()), (prepare_tiles, ()), (mix, (False,)))
-    yield from (
-        (kernel, (Epilogue(activation=name),)) for kernel in (project, multiply_tiles) for name in (None, "silu")
-    )
+    yield from ((prepare, ()), (route, ()), (prepare_tiles, ()), (copy_records, (32, 48)), (mix, (False,)))
+    for epilogue in Epilogue(), Epilogue(activation="silu"):
+        yield from ((project, (epilogue, 2, 1)), (multiply_tiles, (epilogue,)))
     if format.name in QUANTIZERS:
         yield quantize, (format,)
     if not layout.mapped:
@@ -74,7 +73,7 @@ def kernels(target: Target, format: Format, layout_name: str) -> Iterator[tuple[
 def engine_kernels() -> Iterator[tuple[Kernel, tuple[Hashable, ...]]]:
     """Those that whole models add, at sizes that have both whole vectors and a remainder."""
     heads = Heads(queries=4, keys=2, size=74)
-    yield from ((project, (Epilogue(True, "gelu", True),)), (mix, (True,)), (choose_experts, (37, True)))
+    yield from ((project, (Epilogue(True, "gelu", True), 8, 2)), (mix, (True,)), (choose_experts, (37, True)))
     yield from ((kernel, (heads,)) for kernel in (attend, merge_segments))
     plain, gated = Preparation(74, True, False, False), Preparation(38, False, True, True)
     yield from ((store_heads, (heads, plain)), (store_heads, (heads, gated)), (gate_heads, (heads, gated)))

@@ -29,6 +29,7 @@ from lanewise.kernels.activations.int8 import round_to_int8
 from lanewise.kernels.epilogue import Epilogue, multiply_with_epilogue
 from lanewise.kernels.multiply import MAX_TOKENS, Product
 from lanewise.kernels.multiply.call import Output
+from lanewise.kernels.rows import copy_row
 
 MIXED_TOGETHER = 128  # columns
 
@@ -120,6 +121,27 @@ def _by_tile(
             for index in loop(start // share, (stop - 1) // share + 1):
                 low, high = maximum(start - index * share, 0), minimum(stop - index * share, share)
                 yield Tile.load(tiles + WORD, index), first + low, first + high
+
+
+@Kernel
+def copy_records(
+    target: Target,
+    block: int,
+    size: int,
+    *,
+    begin: Value,
+    end: Value,
+    x: Pointer,
+    cols: Value,
+    order: Pointer,
+    tokens: Value,
+    records: Pointer,
+) -> None:
+    """Stands in for a preparer, where `x` has each token's records already: one token goes to several experts."""
+    blocks = (cols + block - 1) // block
+    for item in loop(begin, end):
+        source = x + (_words(order)[item % tokens] * blocks + item // tokens) * size
+        copy_row(size // 4, source, records + item * size)
 
 
 @Kernel

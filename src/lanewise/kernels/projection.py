@@ -80,13 +80,13 @@ class Factor(Struct):
 def project(
     target: Target,
     epilogue: Epilogue,
+    group: int,
+    nodes: int,
     *,
     begin: Value,
     end: Value,
     tokens: Value,
     tiles: Value,
-    group: Value,
-    nodes: Value,
     out: Pointer,
     out_stride: Value,
     residual: Pointer,
@@ -100,7 +100,8 @@ def project(
     """
     factor_size, before = Factor.size + Product.size, Variable(constant(I64, 0))
     for index in loop(nodes * sections):
-        node, words = index // sections, rest + index % sections * (Section.size + epilogue.products * factor_size)
+        node, number = (index // sections, index % sections) if nodes > 1 else (0, index)
+        words = rest + number * (Section.size + epilogue.products * factor_size)
         section = Section.load(words)
         first_panel = section.first_row // target.lanes
         stop_panel = (section.first_row + section.rows + target.lanes - 1) // target.lanes

@@ -1,7 +1,7 @@
 """Records a mixture of experts."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from lanewise.kernels.multiply import MAX_TOKENS
 from lanewise.kernels.panels.layout import Layout
 from lanewise.ops.panels import Panels
 from lanewise.ops.precisions import Precision, choose_precision
-from lanewise.ops.projection import Residual
+from lanewise.ops.projection import Residual, record_preparation
 from lanewise.ops.stack import Stack
 from lanewise.runtime import Argument, Count, Input, Recording, Step, address, as_words, derive, divide_up, value_at
 
@@ -33,12 +33,11 @@ def record_mixture(
     down = stacks[2].matrices[0]
     with recording.temporary():
         slots = _Slots(recording, stacks[0], tokens, k, ids)
-        hidden = slots.multiply(stacks[:2], x, slots.tokens)
-        in_order = recording.constant(np.arange(value_at(slots.count, recording.largest), dtype=np.int64))
+        hidden = slots.multiply(stacks[:2], partial(slots.prepare_tokens, x))
         call = experts.mix.bind(
             down.target,
             residual is not None,
-            results=slots.multiply(stacks[2:], hidden, in_order),
+            results=slots.multiply(stacks[2:], partial(slots.prepare_slots, hidden)),
             places=slots.places,
             weights=weights,
             slots_in_token=k,
@@ -55,7 +54,7 @@ class _Slots:
     """Some tokens' slots, sorted into tiles."""
 
     def __init__(self, recording: Recording, stack: Stack, tokens: Count, k: int, ids: Input) -> None:
-        self._recording, self._target, self._most_in_tile = recording, stack.matrices[0].target, tokens
+        self._recording, self._target, self._token_count = recording, stack.matrices[0].target, tokens
         self.count = tokens * k
         self._most_tiles = derive(min, self.count, self.count // MAX_TOKENS + len(stack.matrices))
         self._in_tile = self.count // derive(max, self._most_tiles, 1)  # about
@@ -74,13 +73,13 @@ class _Slots:
         )
         recording.add(Step(call, derive(min, tokens, 1), self.count * 64 + 32 * len(stack.matrices)))
 
-    def multiply(self, stacks: Sequence[Stack], x: Input, order: Argument) -> Input:
-        """By one stack, or by gates and ups. `order` has each sorted slot's row of `x`."""
+    def multiply(self, stacks: Sequence[Stack], prepare: Callable[[Panels, Precision], Input]) -> Input:
+        """By one stack, or by gates and ups. `prepare` gives the sorted slots' records."""
         recording, w = self._recording, stacks[0].matrices[0]
         out = recording.room(self.count * 4 * w.rows)
         with recording.temporary():
             precisions = [choose_precision(stack.matrices[0]) for stack in stacks]
-            records = {each: self._prepare(w, each, x, order) for each in dict.fromkeys(precisions)}
+            records = {each: prepare(w, each) for each in dict.fromkeys(precisions)}
             described = [
                 self._describe(stack, each, records[each]) for stack, each in zip(stacks, precisions, strict=True)
             ]
@@ -100,7 +99,19 @@ class _Slots:
             recording.add(Step(call, self._most_tiles * divide_up(w.count, group), (self._in_tile + 1) * size))
         return out
 
-    def _prepare(self, w: Panels, precision: Precision, x: Input, order: Argument) -> Input:
+    def prepare_tokens(self, x: Input, w: Panels, precision: Precision) -> Input:
+        """From a row for each token, which is rounded once for all its slots."""
+        count = self._token_count
+        records = record_preparation(self._recording, w, precision, x, count, tiles=count)
+        copier = experts.copy_records.address(self._target, precision.block, precision.record_size)
+        return self._prepare(w, precision, copier, 4 * precision.record_size, records, self.tokens)
+
+    def prepare_slots(self, x: Input, w: Panels, precision: Precision) -> Input:
+        """From a row for each sorted slot."""
+        in_order = np.arange(value_at(self.count, self._recording.largest), dtype=np.int64)
+        return self._prepare(w, precision, precision.preparer(w), precision.work, x, self._recording.constant(in_order))
+
+    def _prepare(self, w: Panels, precision: Precision, preparer: int, work: int, x: Input, order: Argument) -> Input:
         blocks, slot_size = precision.blocks(w.cols), precision.token_size(w.cols)
         records = self._recording.room(self.count * slot_size)
         call = experts.prepare_tiles.bind(
@@ -108,14 +119,14 @@ class _Slots:
             tiles=self._tiles,
             most_tiles=self._most_tiles,
             blocks=blocks,
-            preparer=precision.preparer(w),
+            preparer=preparer,
             x=x,
             cols=w.cols,
             order=order,
             records=records,
             slot_size=slot_size,
         )
-        self._recording.add(Step(call, self._most_tiles * blocks, self._in_tile * precision.work))
+        self._recording.add(Step(call, self._most_tiles * blocks, self._in_tile * work))
         return records
 
     def _describe(self, stack: Stack, precision: Precision, records: Input) -> list[Argument]:
@@ -123,7 +134,7 @@ class _Slots:
         return experts.Experts.words(
             table=self._recording.constant(stack.table),
             blocks=w.blocks,
-            kernels=derive(_multipliers, precision, w.target, w.layout, derive(min, self._most_in_tile, MAX_TOKENS)),
+            kernels=derive(_multipliers, precision, w.target, w.layout, derive(min, self._token_count, MAX_TOKENS)),
             records=records,
             slot_size=precision.token_size(w.cols),
         )

@@ -56,7 +56,7 @@ def record_projection(
     length = derive(_tile_length, tokens, tiles)
 
     with recording.temporary():
-        records = {each: _record_preparation(recording, w, each, x, tokens, tiles) for each in precisions}
+        records = {each: record_preparation(recording, w, each, x, tokens, tiles) for each in precisions}
         words, column = list[Argument](), 0
         for own, rows in sections:
             words += kernels.Section.words(first_row=rows.start, rows=len(rows), column=column)
@@ -66,10 +66,10 @@ def record_projection(
         call = kernels.project.bind(
             w.target,
             Epilogue(bool(factors[0].bias), activation, residual is not None),
+            group,
+            recording.nodes,
             tokens=tokens,
             tiles=tiles,
-            group=group,
-            nodes=recording.nodes,
             out=out,
             out_stride=4 * column,
             residual=residual.start if residual else 0,
@@ -90,7 +90,7 @@ def _tile_length(tokens: int, tiles: int) -> int:
     return tokens // max(tiles, 1)
 
 
-def _record_preparation(
+def record_preparation(
     recording: Recording, w: Panels, precision: Precision, x: Input, tokens: Count, tiles: Count
 ) -> Input:
     blocks, token_size = precision.blocks(w.cols), precision.token_size(w.cols)

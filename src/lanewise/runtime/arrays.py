@@ -3,7 +3,6 @@
 import mmap
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from ctypes import c_void_p
 from typing import Any
 
@@ -57,19 +56,29 @@ def fresh_pages(size: int) -> NDArray[np.uint8]:
         raise
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size:,} bytes") from None
-    try:
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    except TimeoutError:
-        raise
-    except (AttributeError, OSError):
-        pass
-    return np.frombuffer(pages, np.uint8)
+    memory = np.frombuffer(pages, np.uint8)
+    _advise(memory, "MADV_HUGEPAGE", 0, size)
+    return memory
 
 
 def use_small_pages(part: NDArray[np.uint8]) -> None:
     """For a contiguous part of some `fresh_pages`, before it is written to."""
+    before = address(part) % mmap.PAGESIZE
+    _advise(part, "MADV_NOHUGEPAGE", -before, before + part.size)
+
+
+def discard(part: NDArray[np.uint8]) -> None:
+    """Gives the whole pages in a contiguous part of some `fresh_pages` back to the OS."""
+    skipped = -address(part) % mmap.PAGESIZE
+    _advise(part, "MADV_DONTNEED", skipped, (part.size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE)
+
+
+def _advise(part: NDArray[np.uint8], advice: str, offset: int, size: int) -> None:
+    """Where the OS takes it."""
     pages: Any = owner(part)
-    start = address(part) - address(np.frombuffer(pages, np.uint8))
-    before = start % mmap.PAGESIZE
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_NOHUGEPAGE, start - before, before + part.size)
+    if size > 0 and hasattr(mmap, advice):
+        try:
+            pages.madvise(getattr(mmap, advice), address(part) - address(np.frombuffer(pages, np.uint8)) + offset, size)
+        except OSError as error:
+            if error.errno is None:  # not the OS's, but a signal handler's
+                raise

@@ -43,6 +43,8 @@ CURSOR, CLUSTER_FINISHED, SEAT_SIZE = 128, 256, 384  # these two belong to the r
 STOP, EXCEPTION, CONTROL_SIZE = 0, WORD, 128  # just before the workspace
 
 MAX_ARGUMENTS = 96
+PLACE_BITS = 14
+_USUAL_STEP_SIZE = 6 * CACHE_LINE
 CLUSTER = 8
 _WAKES_EACH = 4  # threads wake one another as a tree
 MOST_WORK_IN_A_BAND = 1 << 29  # some milliseconds, after which a thread sees the stop word
@@ -213,6 +215,8 @@ class _Worker:
         posted, is_whole = _Posted.read(self._pool)
         with when(is_whole & (self._index < posted.team)):
             self._last_step.value = posted.first_item
+            for offset in range(0, _USUAL_STEP_SIZE, CACHE_LINE):  # together, not each as the kernel comes to it
+                (posted.step + offset).prefetch()
             _take_part(self._pool, posted, self._index, lambda _: None)
 
 
@@ -260,13 +264,15 @@ class _Signals:
 
 
 def _fill_in(recorded: Pointer, inputs: Pointer, step: Pointer) -> Value:
-    """Works out a step's words: each is recorded as an input's number, and an offset. Returns the record's size."""
+    """Works out a step's words. Each is recorded as an offset, over an input's place. Returns the record's size."""
     count = recorded.load(I64)
+    for offset in range(0, _USUAL_STEP_SIZE, CACHE_LINE):  # the weights push a plan out of every cache
+        (recorded + (_USUAL_STEP_SIZE + offset)).prefetch()
     for index in loop(count):
-        pair = recorded + WORD + 2 * WORD * index
-        (step + WORD * index).store((inputs + WORD * pair.load(I64)).load(I64) + (pair + WORD).load(I64))
-        (pair + 16 * CACHE_LINE).prefetch()  # the weights push a plan out of every cache
-    return WORD + 2 * WORD * count
+        word = (recorded + WORD + WORD * index).load(I64)
+        base = (inputs + WORD * (word & ((1 << PLACE_BITS) - 1))).load(I64)
+        (step + WORD * index).store(base + (word >> PLACE_BITS))
+    return WORD + WORD * count
 
 
 def _lead(target: Target, pool: Pointer, posted: _Posted, after_band: Callable[[Value], None]) -> None:

@@ -11,7 +11,7 @@ from lanewise.runtime import dispatch
 from lanewise.runtime.arrays import address, aligned_bytes
 from lanewise.runtime.openmp import OpenMpTeam
 from lanewise.runtime.pool import POOL, pool_target
-from lanewise.runtime.steps import Argument, Input, Step, Symbol, as_words, value_at
+from lanewise.runtime.steps import Argument, Input, Step, Symbol, as_word, as_words, value_at
 from lanewise.runtime.workspace import INTERPRETER, Workspace
 
 WORK_FOR_A_THREAD = 1 << 19  # some microseconds: any less is done sooner alone
@@ -49,21 +49,22 @@ class Plan:
         self._run = _runner()
         self._long = bool(self._symbols) or sum(self._work(step, ()) for step in self.steps) > _WORK_WORTH_A_WAKE
 
-    def _encode(self, step: Step) -> list[float]:
-        """A count, and then each word as a place among the `rest` of `run_plan` and an offset."""
+    def _encode(self, step: Step) -> list[int]:
+        """A count, and then each word as an offset from a place among the `rest` of `run_plan`."""
         assert len(step.call.arguments) <= dispatch.MAX_ARGUMENTS
         header = dispatch.StepHeader.words(
             kernel=step.call.address, begin=step.begin, end=step.end, together=step.together, work=step.work
         )
-        words = [*header, *step.call.arguments]
-        return [len(words), *(half for word in words for half in self._place_and_offset(word))]
+        pairs = [self._place_and_offset(word) for word in (*header, *step.call.arguments)]
+        assert len(self._symbols) < (1 << dispatch.PLACE_BITS) - _FIRST_INPUT - self._inputs
+        return [len(pairs), *((offset << dispatch.PLACE_BITS) | place for place, offset in pairs)]
 
-    def _place_and_offset(self, word: Argument) -> tuple[int, float]:
+    def _place_and_offset(self, word: Argument) -> tuple[int, int]:
         if isinstance(word, Input):
             return _FIRST_INPUT + word.number, word.offset
         if isinstance(word, Symbol):
             return _FIRST_INPUT + self._inputs + self._symbols.setdefault(word, len(self._symbols)), 0
-        return _ZERO, word
+        return _ZERO, as_word(word)
 
     @staticmethod
     def _work(step: Step, shape: Sequence[int]) -> int:
@@ -97,7 +98,7 @@ class Plan:
         """Returns False if `workspace.stop` cut it short. An exception from a signal's handler does, and is raised."""
         global _last_finish
         values = self._values.get(shape) or self._evaluate(shape) if shape else b""
-        takes_signals = self._long and threading.current_thread() is threading.main_thread()
+        takes_signals = self._long and threading.get_ident() == threading.main_thread().ident
         interpreter = INTERPRETER if takes_signals else 0
         if team:
             pool, eager = team.pool.address, False

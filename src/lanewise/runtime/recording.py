@@ -1,6 +1,6 @@
 """A plan in the making: its steps, and the memory that they need."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,31 +22,35 @@ class Recording:
         self.largest, self.threads, self.nodes = largest, threads, nodes
         self._steps: list[Step] = []
         self._tables: list[NDArray[Any]] = []
-        self._taken: dict[int, int] = {}  # where each room starts and ends
-        self._peak = 0
+        self._rooms: dict[tuple[Hashable, int], list[Input]] = {}  # by use and length
+        self._taken: set[Input] = set()
+        self._size = 0
 
     def add(self, step: Step) -> None:
         self._steps.append(step)
 
-    def room(self, size: Count) -> Input:
-        """Uninitialised workspace, with a cache line to spare so that a vector load may run past the end."""
-        length, start = (value_at(size, self.largest) // CACHE_LINE + 2) * CACHE_LINE, 0
-        for first, stop in sorted(self._taken.items()):
-            if start + length <= first:
-                break
-            start = stop
-        self._taken[start] = start + length
-        self._peak = max(self._peak, start + length)
-        return Input(WORKSPACE, start)
+    def room(self, size: Count, use: Hashable = None) -> Input:
+        """Uninitialised workspace, with a cache line to spare so that a vector load may run past the end.
+
+        Freed room is taken again only for the same `use`, so that its lines stay with the threads that write them.
+        """
+        length = (value_at(size, self.largest) // CACHE_LINE + 2) * CACHE_LINE
+        rooms = self._rooms.setdefault((use, length), [])
+        if self._taken.issuperset(rooms):
+            rooms.append(Input(WORKSPACE, self._size))
+            self._size += length
+        room = next(each for each in rooms if each not in self._taken)
+        self._taken.add(room)
+        return room
 
     def free(self, room: Input) -> None:
         """Later steps may use it."""
-        del self._taken[room.offset]
+        self._taken.remove(room)
 
     @contextmanager
     def temporary(self) -> Iterator[None]:
         """Room that is taken inside is free again afterwards."""
-        taken = dict(self._taken)
+        taken = set(self._taken)
         yield
         self._taken = taken
 
@@ -56,4 +60,4 @@ class Recording:
         return address(array)
 
     def plan(self, inputs: int, from_ram: bool = False) -> Plan:
-        return Plan(self._steps, inputs, self._peak, self._tables, from_ram)
+        return Plan(self._steps, inputs, self._size, self._tables, from_ram)

@@ -95,11 +95,11 @@ class Step(NamedTuple):
     begin: int = 0
 
 
-def _as_word(number: float) -> int:
+def as_word(number: float) -> int:
     """An integer as it is, and a float as the bits of a float32, which may be infinite."""
     return int.from_bytes(ctypes.c_float(number), "little") if isinstance(number, float) else operator.index(number)
 
 
 def as_words(numbers: Iterable[float]) -> NDArray[np.int64]:
     """As a kernel's arguments would be."""
-    return np.array([number if type(number) is int else _as_word(number) for number in numbers], np.int64)
+    return np.array([number if type(number) is int else as_word(number) for number in numbers], np.int64)

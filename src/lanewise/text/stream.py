@@ -52,12 +52,14 @@ class TextStream:
     def _release(self, new: str) -> str:
         if self.stopped:
             return ""
+        if not self._stops:
+            return new
         text = self._held + new
         # The stop that ends first wins, so the result does not depend on how the text is split into tokens.
         if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)[1]]
-        safe = min((_start_of_unfinished(stop, text) for stop in self._stops), default=len(text))
+        safe = min(_start_of_unfinished(stop, text) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 

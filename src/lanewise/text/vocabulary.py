@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 SPACE = "▁"  # as SentencePiece writes it
 
@@ -38,8 +38,14 @@ class Vocabulary:
     byte_level: bool  # or else SentencePiece
     added: Set[int]  # found whole in text, before the rest is split
     controls: Set[int]  # the added tokens that are not text
+    _pieces: dict[int, bytes] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def piece(self, token: int) -> bytes:
+        if token not in self._pieces:
+            self._pieces[token] = self._find_piece(token)
+        return self._pieces[token]
+
+    def _find_piece(self, token: int) -> bytes:
         if token < 0:
             raise ValueError(f"a token id cannot be negative, and this one is {token}")
         spelling = (self.spell(token) if token < self.size else None) or ""

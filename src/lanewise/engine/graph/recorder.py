@@ -56,7 +56,7 @@ class Recorder(Recording):
         for node in nodes:
             is_for_all = node in self._for_all_tokens
             self.count, self.tokens = (TOKENS, TOKEN_TABLE) if is_for_all else (OUTPUTS, OUTPUT_TABLE)
-            self._places[node] = out = RESULT if node is result else self.room(self.count * (4 * node.size))
+            self._places[node] = out = RESULT if node is result else self.room(self.count * (4 * node.size), type(node))
             with self.temporary():
                 node.record(self, out)
             for used in {used for used in node.inputs if last_user[used] is node}:

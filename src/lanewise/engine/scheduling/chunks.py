@@ -22,7 +22,9 @@ class Chunk(NamedTuple):
 
 def next_chunks(running: list[Request], largest: Shape) -> list[Chunk]:
     """A pass gives one kind of result: that of the request which has waited longest."""
-    result = min(running, key=_last_pass).result if running else None
+    if not running:
+        return []
+    result = min(running, key=_last_pass).result
     chunks, prompts = list[Chunk](), list[int]()
     for request in running:
         request.guesses = ()

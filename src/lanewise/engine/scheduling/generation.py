@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from math import inf
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from lanewise.engine.graph.batch import draw
 from lanewise.engine.graph.network import Network
@@ -14,6 +14,9 @@ from lanewise.engine.scheduling.request import Request
 from lanewise.runtime import address
 from lanewise.text import TextStream, Tokenizer
 from lanewise.text.failures import SchemaError
+
+if TYPE_CHECKING:
+    from lanewise.text.grammar import Constraint
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -134,7 +137,8 @@ class Generation(Drawing):
             self._end(event, Ending(self._stream.finish(), "length", full))
         else:
             self.events.append(event)
-            self._find_mask()
+            if self._constraint:
+                self._find_mask(self._constraint)
 
     def _follow(self, token: int) -> str:
         self.first_output = len(self.tokens)
@@ -145,14 +149,13 @@ class Generation(Drawing):
             self._constraint.consume(token)
         return self._stream.push(token)
 
-    def _find_mask(self) -> None:
-        if self._constraint:
-            try:
-                self._allowed = self._constraint.allowed(self.result.size)
-            except SchemaError as error:
-                self.fail(error)
-            else:
-                self._mask = address(self._allowed)
+    def _find_mask(self, constraint: "Constraint") -> None:
+        try:
+            self._allowed = constraint.allowed(self.result.size)
+        except SchemaError as error:
+            self.fail(error)
+        else:
+            self._mask = address(self._allowed)
 
     def _end(self, *events: Generated | Ending) -> None:
         self.events += events
@@ -176,4 +179,5 @@ class Generation(Drawing):
                 self.is_done = True
                 return
             self._follow(event.token)
-        self._find_mask()
+        if self._constraint:
+            self._find_mask(self._constraint)

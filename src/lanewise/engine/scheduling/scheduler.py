@@ -63,14 +63,13 @@ class Scheduler:
         if chunks and self._forward(chunks):
             self._is_torn = True
             self._commit(chunks)
-            self._retire(self.admission.running)
             self._is_torn = False
 
     def _schedule(self) -> list[Chunk]:
         admission, largest = self.admission, self.network.largest
         self._is_torn = True
         self._retire(admission.running)
-        if admission.is_open and len(self._requests) > len(admission.running):
+        if len(self._requests) > len(admission.running) and admission.is_open:
             self._retire(self._requests)
             admission.admit([request for request in list(self._requests) if not (request.state or request.is_done)])
         chunks = next_chunks(admission.running, largest)
@@ -146,6 +145,8 @@ class Scheduler:
                 request.draft.learn(guessed, right)
             request.last_pass = self.passes
             self.tokens_fed += count + guessed
+            if request.is_done:
+                self._retire([request])
 
     @staticmethod
     def _after_fork() -> None:

@@ -31,12 +31,14 @@ class Turns:
                     continue
                 while not is_ready():
                     step()
-                    self.wake_those_ready()
-                self._turn.clear()
+                    if self._sleepers:
+                        self.wake_those_ready()
+                return
         finally:
             if _RUNNER in self._turn and self._turn[_RUNNER] is caller:  # a call here would let a second signal in
                 del self._turn[_RUNNER]
-            self._hand_over()
+            if self._sleepers:
+                self._hand_over()
 
     def _sleep(self, is_ready: Callable[[], object]) -> None:
         bell = SimpleQueue[None]()
@@ -55,7 +57,7 @@ class Turns:
 
     def _hand_over(self) -> None:
         """This caller is leaving, so another must run the passes."""
-        if self._sleepers and not self._turn:
+        if not self._turn:
             for bell, is_ready in self._sleepers.copy().items():
                 if not is_ready():
                     bell.put(None)

@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.runtime import address, fresh_pages
+from lanewise.runtime.arrays import discard
 
 RECENT_REQUESTS = 128
+_SLAB, _SMALLEST_IN_A_SLAB = 32 << 20, 256 << 10
 
 
 class Page:
@@ -70,24 +72,32 @@ class Arena:
     def allocate(self, size: int) -> Page:
         """Raises `MemoryError` if running sequences hold too much."""
         self._make_room(size)
-        if self._free[size]:
-            memory = self._free[size].pop()
-        else:
-            self._check_limit(self.nbytes + size)
-            memory = fresh_pages(size)
-            self.nbytes += size
-        page = Page(memory)
+        if not self._free[size]:
+            self._grow(size)
+        page = Page(memory := self._free[size].pop())
         lease = _Lease(page, self._ended.append)  # a callback with no Python in it cannot swallow a Ctrl-C
         lease.memory = memory
         self._leases.add(lease)
         return page
 
+    def _grow(self, size: int) -> None:
+        """While there is plenty of room, by a slab: the OS then gives huge pages, which are far quicker to fault in."""
+        self._check_limit(self.nbytes + size)
+        count = _SLAB // size if _SMALLEST_IN_A_SLAB <= size < _SLAB and self.nbytes + _SLAB <= self.plenty else 1
+        self._free[size] += reversed(np.split(fresh_pages(count * size), count))
+        self.nbytes += count * size
+
+    def _drop(self, free: list[NDArray[np.uint8]]) -> None:
+        discard(memory := free.pop())  # others may hold the rest of its slab
+        self.nbytes -= len(memory)
+
     def give_back(self) -> None:
         """All that no sequence holds goes back to the OS."""
         self._kept.clear()
         self._collect()
-        self.nbytes -= sum(size * len(free) for size, free in self._free.items())
-        self._free.clear()
+        for free in self._free.values():
+            while free:
+                self._drop(free)
 
     def _collect(self) -> None:
         while self._ended:
@@ -101,7 +111,7 @@ class Arena:
             if self._free[size] or self.nbytes + size <= self.plenty:
                 return
             if other_size := next((each for each in self._free.values() if each), None):
-                self.nbytes -= len(other_size.pop())
+                self._drop(other_size)
             elif self._kept:
                 self._kept.popitem(last=False)
             else:

@@ -2,7 +2,22 @@
 
 from typing import NamedTuple
 
-from lanewise.compiler import F32, U16, Array, Float, Kernel, Pointer, Target, Value, loop, pieces, scratch, select
+from lanewise.compiler import (
+    F32,
+    U16,
+    Array,
+    Float,
+    Kernel,
+    Pointer,
+    Target,
+    Value,
+    loop,
+    minimum,
+    pieces,
+    scratch,
+    select,
+    when,
+)
 from lanewise.kernels.attention.heads import PAGE, CacheSlot, Heads
 from lanewise.kernels.attention.rotary import rotate
 from lanewise.kernels.elementary import HALF_INFINITY, HALF_NAN, sigmoid, to_half
@@ -51,10 +66,26 @@ def store_heads(
     is stored as zero, and its key as NaN, which reaches just the queries that see this position.
     """
     size, cache, key = heads.size, CacheSlot.load(rest), scratch(4 * heads.size)
+
+    def find(item: Value) -> tuple[Pointer, Value]:
+        token = Token.load(tokens, item % count)
+        return cache.part(heads, token, token.position // PAGE, item // count), token.position % PAGE
+
+    def prefetch(part: Pointer, place: Value) -> None:
+        """A key has each of its dimensions in another line, and the weights have pushed them all out of the cache."""
+        for dimension in loop(size):
+            (part + 2 * (dimension * PAGE + place)).prefetch()
+
     for item in loop(begin, end):
         key_head, index = item // count, item % count
-        token, row = Token.load(tokens, index), rows + index * 4 * how.row(heads)
+        row = rows + index * 4 * how.row(heads)
         keys = row + 4 * heads.queries * how.query_stride(heads)
+        part, place = find(item)
+        with when(item.equals(begin)):
+            prefetch(part, place)
+        following, its_place = find(minimum(item + 1, end - 1))
+        with when(following.address.differs(part.address)):
+            prefetch(following, its_place)
 
         def prepare(head: Pointer, norm: Pointer, scale: Value | float, out: Pointer) -> None:
             if how.normalized:
@@ -72,7 +103,6 @@ def store_heads(
         prepare(keys + key_head * 4 * size, key_norm, 1, key)
         value = keys + (heads.keys + key_head) * 4 * size
 
-        part, place = cache.part(heads, token, token.position // PAGE, key_head), token.position % PAGE
         staged, values = Array(U16, size), part + heads.keys_size + place * 2 * heads.padded_size
         for first, length in pieces(size, target.lanes):
             k, v = (to_half((side + 4 * first).load(F32[length])) for side in (key, value))

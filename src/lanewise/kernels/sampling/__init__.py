@@ -2,6 +2,8 @@
 
 from math import e, log2, nan
 
+import numpy as np
+
 from lanewise.compiler import (
     CACHE_LINE,
     F32,
@@ -23,6 +25,7 @@ from lanewise.compiler import (
     select,
     when,
 )
+from lanewise.kernels.elementary import softmax_weight
 from lanewise.kernels.sampling.adjustments import adjust
 from lanewise.kernels.sampling.candidates import Candidates
 from lanewise.kernels.sampling.logits import Logits, is_finite, logarithm
@@ -30,6 +33,8 @@ from lanewise.kernels.sampling.settings import Settings
 
 RANDOM_BITS = 53
 NO_TOKEN = -1
+_PIECE = 8192  # logits
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 class Draw(Struct):
@@ -46,10 +51,14 @@ class Drawn(Struct):
 
 
 class Softmax(Struct):
-    """Of a row's logits, as the model gave them."""
+    """Of a piece of a row's logits, as the model gave them."""
 
     peak: Float
     total: Value  # the bits of a float64; NaN if a logit is, or if the peak is infinite
+
+
+def pieces_in(vocabulary: int) -> int:
+    return -(-vocabulary // _PIECE)
 
 
 def scratch_size(vocabulary: int) -> int:
@@ -117,21 +126,36 @@ def sample(
     softmaxes: Pointer,
     drawn: Pointer,
 ) -> None:
-    """A row of float32 logits, which it leaves unchanged, has two items: its `Softmax`, and its token.
+    """A row of float32 logits, which it leaves unchanged, has an item for its token, and one for each `Softmax`.
 
-    So two threads can share a row. `score` must follow.
+    So threads can share a row. `score` must follow.
     """
+    pieces = pieces_in(vocabulary)
+    last = vocabulary - (pieces - 1) * _PIECE
     for item in loop(begin, end):
-        row, is_token = item // 2, (item % 2).equals(1)
+        row, piece = item // (pieces + 1), item % (pieces + 1) - 1
         raw, draw = Logits(logits + row * 4 * vocabulary, vocabulary), Draw.load(draws, row)
-        with when(~is_token):
-            peak = raw.peak()
-            Softmax(peak, raw.total_weight(target, peak, log2(e)).view(I64)).store(softmaxes, row)
-        with when(is_token):
+        for is_this_kind, size in ((piece >= 0) & (piece < pieces - 1), _PIECE), (piece.equals(pieces - 1), last):
+            with when(is_this_kind):
+                own = Logits(raw.start + piece * 4 * _PIECE, size)
+                peak = maximum(own.peak(), _LOWEST)  # so that a piece with no possible token adds nothing
+                Softmax(peak, own.total_weight(target, peak, log2(e)).view(I64)).store(softmaxes, row * pieces + piece)
+        with when(piece < 0):
             token = Variable(draw.token)
             with when(draw.settings.address.differs(0)):
                 token.value = _draw(target, raw, draw, scratch + row * scratch_size(vocabulary))
             Drawn(token.value, constant(F32, nan)).store(drawn, row)
+
+
+def _merge(target: Target, softmaxes: Pointer, count: int) -> tuple[Value, Value]:
+    """The peak and the total of a whole row."""
+    peak, total = Variable(constant(F32, _LOWEST)), Variable(constant(F64, 0))
+    for piece in loop(count):
+        peak.value = maximum(Softmax.load(softmaxes, piece).peak, peak.value)
+    for piece in loop(count):
+        softmax = Softmax.load(softmaxes, piece)
+        total.value += softmax.total.view(F64) * softmax_weight(target, (softmax.peak - peak.value) * log2(e)).to(F64)
+    return peak.value, total.value
 
 
 @Kernel
@@ -140,9 +164,9 @@ def score(
 ) -> None:
     """An item is a row, whose `Drawn` it completes."""
     for row in loop(begin, end):
-        token, softmax = Drawn.load(drawn, row).token, Softmax.load(softmaxes, row)
-        total = softmax.total.view(F64)
-        has_token = is_finite(total) & (token.to(U64) < vocabulary)
+        token, pieces = Drawn.load(drawn, row).token, pieces_in(vocabulary)
+        peak, total = _merge(target, softmaxes + row * pieces * Softmax.size, pieces)
+        has_token = is_finite(total) & (total > 0) & (token.to(U64) < vocabulary)
         logit = Array(F32, 0, logits)[row * vocabulary + select(has_token, token, 0)]
-        log_probability = (logit.to(F64) - softmax.peak.to(F64) - logarithm(total)).to(F32)
+        log_probability = (logit.to(F64) - peak.to(F64) - logarithm(total)).to(F32)
         Drawn(select(has_token, token, NO_TOKEN), select(has_token, log_probability, nan)).store(drawn, row)
