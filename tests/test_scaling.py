@@ -109,4 +109,5 @@ def test_a_router_is_shared_as_far_as_its_rows_go():
 
 def test_the_model_shows_serial_steps():
     assert efficiency("Llama-3-70B", shape_of("prompt of 512", 32_768), serial="attend") < 0.05
-    assert efficiency(MIXTURE, shape_of("16 sequences", 512), serial="prepare") < 0.8
+    batch = shape_of("16 sequences", 512)
+    assert efficiency(MIXTURE, batch, serial="prepare_tiles") < efficiency(MIXTURE, batch) - 0.05
