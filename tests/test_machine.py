@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lanewise.runtime.machine import cache_groups, free_address_space, free_memory, memory_nodes, usable_cores
+from lanewise.runtime.machine import free_address_space, free_memory, memory_nodes, usable_cores
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the trees are Linux's")
 MB = 1 << 20
@@ -151,21 +151,17 @@ def test_usable_cores(machine, case):
     assert usable_cores(machine(files, mask)) == cores
 
 
-def test_nodes_and_caches_hold_only_allowed_cpus(machine):
+def test_nodes_hold_only_allowed_cpus(machine):
     files = {
         f"sys/devices/system/node/node{n}/cpulist": cpus for n, cpus in {0: "0-1", 2: "2-5", 3: "6-7", 4: ""}.items()
     }
-    files |= each_cpu("cache/index0/level", [1] * 8) | each_cpu("cache/index0/shared_cpu_list", range(8))
-    files |= each_cpu("cache/index3/level", [3] * 8)
-    files |= each_cpu("cache/index3/shared_cpu_list", [f"{cpu & 6}-{cpu | 1}" for cpu in range(8)])
     root = machine(files, mask={1, 2, 3, 5})
     assert memory_nodes(root) == [(0, (1,)), (2, (2, 3, 5))]
-    assert cache_groups(root) == [(0, (1,)), (2, (2, 3)), (4, (5,))]
 
 
 def test_an_unknown_topology_is_one_group(machine):
     root = machine({}, mask={1, 4})
-    assert memory_nodes(root) == cache_groups(root) == [(0, (1, 4))]
+    assert memory_nodes(root) == [(0, (1, 4))]
 
 
 def test_the_default_thread_count_follows_the_real_mask_without_loky(python):

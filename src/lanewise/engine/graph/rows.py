@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from lanewise.kernels.rows import add_scaled
+from lanewise.ops.projection import Residual
 from lanewise.runtime import Input
 
 if TYPE_CHECKING:
@@ -37,8 +38,23 @@ class Rows(ABC):
         return rows.added_to(self, scale)
 
     def added_to(self, residual: Rows, scale: float) -> Rows:
-        """A product overrides this, to add in its epilogue."""
         return Sum(self.size, residual, self, scale)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fusing(Rows):
+    """A node whose last kernel can add its results to a residual, which saves a step."""
+
+    residual: Rows | None = None
+    residual_scale: float = 1.0
+
+    def added_to(self, residual: Rows, scale: float) -> Rows:
+        if self.residual:
+            return super().added_to(residual, scale)
+        return replace(self, residual=residual, residual_scale=scale)
+
+    def residual_in(self, run: Recorder) -> Residual | None:
+        return Residual(run[self.residual], self.residual_scale) if self.residual else None
 
 
 class Scaled(NamedTuple):

@@ -1,21 +1,20 @@
 """Gated feed-forward layers: one, or a mixture of experts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.compiler import WORD
 from lanewise.engine.graph.recorder import Recorder
-from lanewise.engine.graph.rows import Rows
+from lanewise.engine.graph.rows import Fusing, Rows
 from lanewise.engine.layers.linear import gated, linear
 from lanewise.engine.layers.scope import Scope
 from lanewise.files.errors import ModelFileError
 from lanewise.kernels.router import choose_experts
 from lanewise.kernels.rows import gate_rows
 from lanewise.ops.mixture import record_mixture
-from lanewise.ops.projection import Residual
 from lanewise.ops.stack import Stack
 from lanewise.runtime import Input, Step, address
 
@@ -23,27 +22,19 @@ MAX_EXPERTS = 4096
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Mixture(Rows):
+class Mixture(Fusing):
     x: Rows
     router_logits: Rows
     stacks: Sequence[Stack]  # the gates, the ups and the downs
     used: int  # by each token
     among_chosen: bool  # whether the weights of a token's experts add up to 1
-    residual: Rows | None = None
-    residual_scale: float = 1.0
-
-    def added_to(self, residual: Rows, scale: float) -> Rows:
-        if self.residual:
-            return super().added_to(residual, scale)
-        return replace(self, residual=residual, residual_scale=scale)
 
     def record(self, run: Recorder, out: Input) -> None:
         k, experts, logits = self.used, self.router_logits.size, run[self.router_logits]
         ids, weights = run.room(run.count * (WORD * k)), run.room(run.count * (4 * k))
         call = choose_experts.bind(run.target, experts, self.among_chosen, logits=logits, k=k, ids=ids, weights=weights)
         run.add(Step(call, run.count, 32 * k * experts))
-        residual = Residual(run[self.residual], self.residual_scale) if self.residual else None
-        record_mixture(run, self.stacks, run.count, k, run[self.x], ids, weights, out, residual)
+        record_mixture(run, self.stacks, run.count, k, run[self.x], ids, weights, out, self.residual_in(run))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

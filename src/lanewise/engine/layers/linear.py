@@ -1,18 +1,18 @@
 """Products with weight matrices."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.engine.graph.recorder import Recorder
-from lanewise.engine.graph.rows import Rows
+from lanewise.engine.graph.rows import Fusing, Rows
 from lanewise.engine.layers.scope import Scope
 from lanewise.kernels.across import WIDTH
 from lanewise.ops.precisions import choose_precision
-from lanewise.ops.projection import Factor, Residual, Section, record_projection
+from lanewise.ops.projection import Factor, Section, record_projection
 from lanewise.ops.stack import Stack
 from lanewise.runtime import Input, address
 
@@ -29,26 +29,18 @@ class Weight(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Linear(Rows):
+class Linear(Fusing):
     """The weights' results end to end; or with an `activation`, a gate's times an up's."""
 
     x: Rows
     weights: Sequence[Weight]
     activation: str | None = None
-    residual: Rows | None = None
-    residual_scale: float = 1.0
-
-    def added_to(self, residual: Rows, scale: float) -> Rows:
-        if self.residual:
-            return super().added_to(residual, scale)
-        return replace(self, residual=residual, residual_scale=scale)
 
     def record(self, run: Recorder, out: Input) -> None:
         factors = [weight.factor for weight in self.weights]
         grouped = [factors] if self.activation else [[factor] for factor in factors]
         sections = [Section(each, each[0].w.all_rows) for each in grouped]
-        residual = Residual(run[self.residual], self.residual_scale) if self.residual else None
-        record_projection(run, sections, run[self.x], run.count, out, self.activation, residual)
+        record_projection(run, sections, run[self.x], run.count, out, self.activation, self.residual_in(run))
 
 
 def linear(scope: Scope, x: Rows, sizes: Mapping[str, int], role: str = "layer") -> Rows:

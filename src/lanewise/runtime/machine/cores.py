@@ -1,12 +1,12 @@
 """How many cores are worth a thread, and which of them lie together."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
 from lanewise.runtime.machine.linux import ROOT, control_groups, numbers
-from lanewise.runtime.machine.topology import Cpu, allowed_cpus
+from lanewise.runtime.machine.topology import allowed_cpus
 
 
 class CpuGroup(NamedTuple):
@@ -23,17 +23,9 @@ def usable_cores(root: Path = ROOT) -> int:
 
 def memory_nodes(root: Path = ROOT) -> list[CpuGroup]:
     """The NUMA nodes that this process may run on; or node 0, where that is unknown."""
-    return _grouped(allowed_cpus(root), lambda cpu: cpu.node)
-
-
-def cache_groups(root: Path = ROOT) -> list[CpuGroup]:
-    """The CPUs that share each last-level cache; or one group, where that is unknown."""
-    return _grouped(allowed_cpus(root), lambda cpu: cpu.cache)
-
-
-def _grouped(cpus: list[Cpu], key: Callable[[Cpu], int]) -> list[CpuGroup]:
-    ids = sorted({key(cpu) for cpu in cpus})
-    return [CpuGroup(id, tuple(cpu.id for cpu in cpus if key(cpu) == id)) for id in ids]
+    cpus = allowed_cpus(root)
+    nodes = sorted({cpu.node for cpu in cpus})
+    return [CpuGroup(node, tuple(cpu.id for cpu in cpus if cpu.node == node)) for node in nodes]
 
 
 def _quotas(root: Path) -> Iterator[int]:

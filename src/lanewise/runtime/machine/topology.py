@@ -13,11 +13,10 @@ _LITTLE = 0.6  # of the fastest core's capacity: Arm's little cores have under h
 
 
 class Cpu(NamedTuple):
-    """One hardware thread. CPUs that have the same core, last-level cache or NUMA node have the same id for it."""
+    """One hardware thread. CPUs that have the same core or NUMA node have the same id for it."""
 
     id: int
     core: int
-    cache: int = 0
     node: int = 0
     is_efficiency_core: bool = False
 
@@ -47,9 +46,7 @@ if sys.platform == "linux":
         cpus = []
         for id, folder in folders.items():
             core = min(cpu_list(folder / "topology/thread_siblings_list"), default=id)
-            caches = sorted(folder.glob("cache/index*"), key=lambda cache: numbers(cache / "level"))
-            sharers = cpu_list(caches[-1] / "shared_cpu_list") if caches else set()
-            cpus.append(Cpu(id, core, min(sharers, default=0), nodes.get(id, 0), id in efficient))
+            cpus.append(Cpu(id, core, nodes.get(id, 0), id in efficient))
         return cpus
 
 
@@ -68,9 +65,9 @@ if sys.platform == "win32":
         sets = list(_CPU_SET.iter_unpack(records.raw))
         fastest = max((speed for *_, speed in sets), default=0)
         cpus = []
-        for group, index, core, cache, node, speed in sets:
+        for group, index, core, _, node, speed in sets:
             first = group * _GROUP_SIZE
-            cpus.append(Cpu(first + index, first + core, first + cache, node, speed < fastest))
+            cpus.append(Cpu(first + index, first + core, node, speed < fastest))
         if len(cpus) > _GROUP_SIZE:  # a process that spans several groups has no one mask
             return cpus
         mask = psutil.Process().cpu_affinity()
