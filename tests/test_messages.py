@@ -50,6 +50,8 @@ TOOL = {"type": "function", "function": {"name": "sky"}}
         (PLAIN, [user([{"type": "text", "text": "a"}])], "[user a]"),
         (PLAIN, [user([{"type": "input_text", "text": "a"}, {"type": "text", "text": "b"}])], "[user a\nb]"),
         (PLAIN, [user("a"), reply(None, refusal="no", tool_calls=None)], "[user a][assistant no]"),
+        (PLAIN, [user("a"), reply("", refusal="no")], "[user a][assistant no]"),
+        (PLAIN, [user("a"), reply("b", refusal="no")], "[user a][assistant b\nno]"),
         (PLAIN, [system("a"), system("b"), user("c"), user("d")], "[system a][system b][user c][user d]"),
         (PLAIN, [say("developer", "a"), user("b")], "[system a][user b]"),
         (each(TURN + "{{ '!' if m.role == 'developer' }}"), [say("developer", "a")], "[developer a]!"),

@@ -62,7 +62,9 @@ def _message(given: Mapping[str, Any], where: str, known_roles: Container[str]) 
         message["tool_calls"] = [_call(call, f"a tool call in {where}") for call in calls]
 
     if role == "assistant":
-        content = message.get("content", message.pop("refusal", ""))
+        content = message.get("content", "")
+        if refusal := message.pop("refusal", None):
+            content = [*(_parts(content) if content else ()), {"type": "refusal", "refusal": refusal}]
         has_something = "content" in given or content or calls or message.keys() & REASONING_FIELDS
     else:
         content = message.get("content")
@@ -93,12 +95,16 @@ def _is_parts(content: Any) -> bool:
     return isinstance(content, list | tuple) and len(content) > 0 and all(map(is_part, content))
 
 
+def _parts(content: Any) -> Sequence[Any]:
+    return content if isinstance(content, list | tuple) else [content]
+
+
 def _content(content: Any, where: str, thinks: bool) -> Message:
     """The fields that a text, a part or a list of parts comes to."""
     if not isinstance(content, str | list | tuple | Mapping):
         raise TypeError(f"the content of {where} must be text, not {type(content).__name__}")
     texts, thoughts, others = [], [], dict[str, Any]()
-    for part in content if isinstance(content, list | tuple) else [content]:
+    for part in _parts(content):
         match part:
             case str(text):
                 texts.append(text)
