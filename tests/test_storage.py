@@ -13,11 +13,12 @@ import numpy as np
 import psutil
 import pytest
 import tiny
+from safetensors.numpy import save_file
 from test_changed_files import CHANGES
 
 import lanewise as lw
 from lanewise.engine.loading import budget, filling, storage
-from lanewise.files import mapping
+from lanewise.files import mapping, safetensors
 from lanewise.gates.weights import random_weights
 from lanewise.ops import packing
 
@@ -228,6 +229,30 @@ except MemoryError as error:
     print(arena.limit > 20 << 20, error)
 """
     assert python(code).startswith("True 129 tokens do not fit")
+
+
+@only_on_linux
+def test_safetensors_take_their_address_space_once(tmp_path, python):
+    save_file({"large": np.zeros(16 << 20, np.float32)}, tmp_path / "model.safetensors")
+    code = f"""
+import pathlib, resource, psutil, safetensors
+from lanewise.files.safetensors import read_safetensors
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (96 << 20),) * 2)
+print(*read_safetensors(pathlib.Path({str(tmp_path)!r})))
+"""
+    assert python(code) == "large"
+
+
+def test_safetensors_that_change_after_their_header_is_read(tmp_path, monkeypatch):
+    def read_then_change(path):
+        entries = read_header(path)
+        save_file({"other": np.zeros(99, np.float32)}, path)
+        return entries
+
+    read_header = safetensors._read_header
+    monkeypatch.setattr(safetensors, "_read_header", read_then_change)
+    with pytest.raises(lw.ModelFileError, match="has changed"):
+        lw.load(tiny.save_folder("llama", tmp_path))
 
 
 # Letting go

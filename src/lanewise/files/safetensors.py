@@ -27,18 +27,13 @@ def read_safetensors(folder: Path) -> dict[str, Stored]:
 
 def _read_file(path: Path) -> list[Stored]:
     """The library checks the header. It would copy each tensor, and has no BF16 for NumPy, so the views are ours."""
-    from safetensors import SafetensorError, safe_open
-
     if not os.path.isfile(path):  # which, unlike `Path.is_file`, takes any name
         raise ModelFileError(f"{path} is missing")
+    version = _version(path)
+    entries = _read_header(path)  # first: the library maps the file too, and `ulimit -v` may leave room for only one
     data, tensors = map_file(path), []
-    try:
-        refuse_placeholder(data[:512])
-        with safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.offset_keys()}
-            entries = [(name, each.get_dtype(), tuple(each.get_shape()) or (1,)) for name, each in slices.items()]
-    except (SafetensorError, ModelFileError) as error:
-        raise ModelFileError(f"cannot open {path}: {error}") from None
+    if _version(path) != version:
+        raise ModelFileError(f"{path} has changed: it was overwritten while it was opened")
     rest = np.frombuffer(data, np.uint8)[8 + int.from_bytes(data[:8], "little") :]  # the tensors, with no gaps
     for name, format, shape in entries:
         if format not in _ITEM_SIZES:
@@ -49,3 +44,21 @@ def _read_file(path: Path) -> list[Stored]:
         tensors.append(Stored.of(name, format, shape, rest[:size].reshape(*shape[:-1], -1) if size else rest[:0]))
         rest = rest[size:]
     return tensors
+
+
+def _read_header(path: Path) -> list[tuple[str, str, tuple[int, ...]]]:
+    """Each tensor's name, format and shape, in the order of the file."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        refuse_placeholder(map_file(path)[:512])
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            return [(name, each.get_dtype(), tuple(each.get_shape()) or (1,)) for name, each in slices.items()]
+    except (SafetensorError, ModelFileError) as error:
+        raise ModelFileError(f"cannot open {path}: {error}") from None
+
+
+def _version(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
