@@ -14,17 +14,19 @@ from pathlib import Path
 import gguf
 import numpy as np
 from common import once, raw_weights, rng, seconds
-from lanewise.engine.generation.sampling import Sampler
 
 import lanewise as lw
 from lanewise.compiler import llvm
 from lanewise.compiler.targets import choose_target, usable_targets
-from lanewise.engine.sampling.options import Options
+from lanewise.engine.sampling import Sampler
+from lanewise.engine.sampling.options import GREEDY, Options
 from lanewise.formats import FORMATS
 from lanewise.integrations.export import export
 from lanewise.kernels.multiply import multiply
 from lanewise.kernels.panels.layout import find_layout
-from lanewise.runtime import aligned_bytes
+from lanewise.kernels.sampling import Draw, Drawn
+from lanewise.ops.sampling import record_sampling
+from lanewise.runtime import Input, Recording, address, aligned_bytes, as_words
 
 FOUR = "IQ3_S", "IQ3_XXS", "IQ2_S", "Q4_K"
 
@@ -84,9 +86,13 @@ def starting(folder):
 
 def sampling():
     logits = rng.standard_normal(1 << 18, np.float32)
+    drawn = aligned_bytes(Drawn.size)
     for options in {}, {"top_k": 40}, {"min_p": 0.05}, {"top_p": 0.95}:
-        draw = Sampler(Options(temperature=1, **options), choose_target()).draw
-        print(f"a draw from 262,144 logits, {options}: {seconds(lambda: draw(logits.copy(), []))[0] * 1e3:.1f} ms")
+        sampler = Sampler(Options(temperature=1, seed=0, **options).with_defaults(GREEDY), len(logits), 0)
+        draw = as_words(Draw.words(settings=sampler.settings, history=0, length=0, token=1 << 52, mask=0))
+        record_sampling(recording := Recording(), choose_target(), len(logits), 1, *map(Input, range(3)))
+        run = partial(recording.plan(3).run, 1, address(logits), address(draw), address(drawn))
+        print(f"a draw from 262,144 logits, {options}: {seconds(run)[0] * 1e3:.1f} ms")
 
 
 def exported(folder, format, rows=1024, cols=4096):
