@@ -27,8 +27,8 @@ for name, format in FORMATS.items():
         digest.update(lw.swiglu(x, w, w).tobytes())
     print(name, digest.hexdigest(), flush=True)
 
-for index, path in enumerate(sys.argv[1:], 2):
-    length = 260 if index == len(sys.argv) else 70  # the last goes on into a second segment of attention
+for index, path in enumerate(sys.argv[1:]):
+    length = 70 if index else 260  # the first goes on into a second segment of attention
     model, tokens = lw.load(path), np.random.default_rng(0).integers(298, size=length)
     text = "".join(model.generate(tokens, max_tokens=10, temperature=0.8, top_p=0.9, repetition_penalty=1.2, seed=0))
     results = model.logits(tokens).tobytes() + model.log_probabilities(tokens).tobytes() + text.encode()

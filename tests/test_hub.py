@@ -309,3 +309,8 @@ def test_the_commands_take_hub_names(hub, run, safetensors, tiny_file, tmp_path)
     for command, *rest in ("run", "Hello"), ("pull",), ("batch", tmp_path / "in", "-o", tmp_path / "out"):
         assert "'bert'" in run(command, f"{REPO}@bert", *rest)[0]
     assert hub.downloads == ["config.json"]
+
+
+def test_a_model_that_is_named_like_a_draft_is_told_from_its_draft():
+    assert choose("repo", ["X-MTP-Q4_K_M.gguf", "mtp-X-MTP-Q4_K_M.gguf"], "Q4_K_M") == ["X-MTP-Q4_K_M.gguf"]
+    assert choose("repo", ["X-MTP-Q4_K_M.gguf", "mtp-X-Q4_K_M.gguf"], "Q4_K_M") == ["X-MTP-Q4_K_M.gguf"]

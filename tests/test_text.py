@@ -490,6 +490,7 @@ def test_a_folder_may_ask_for_an_eos(folder):
     ("config", "expected"),
     [
         ({"temperature": 0.6}, {}),
+        ({"top_k": 5, "repetition_penalty": 1.1}, {"repetition_penalty": 1.1}),
         ({"do_sample": True, "top_p": None}, {"temperature": 1, "top_k": 50}),
         ({"do_sample": True, "top_k": -1, "min_p": 0.1}, {"temperature": 1, "top_k": 0, "min_p": 0.1}),
     ],

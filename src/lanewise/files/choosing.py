@@ -109,9 +109,11 @@ def _safetensors(names: Collection[str]) -> list[str]:
 def _models(names: Iterable[str], quant: str | None, all_known: bool) -> list[str]:
     """The first file of each. Drafts and adapters count only if they are asked for, or are all that there is."""
     files = [name for name in sorted(names) if is_gguf(name) and _is_language_model(PurePosixPath(name).name)]
-    main = [name for name in files if not _COMPANION.search(name)]
-    if (main or not all_known) and not _COMPANION.search(quant or ""):
-        files = main
+    # A model's own name may have such a word. Its draft's then has another, or starts with it.
+    marks = {name: len(_COMPANION.findall(name)) + bool(_COMPANION.match(name)) for name in files}
+    fewest = min(marks.values(), default=0) if all_known else 0
+    if not _COMPANION.search(quant or ""):
+        files = [name for name in files if marks[name] == fewest]
     copies: dict[str, list[str]] = {}
     for first in dict.fromkeys(shards_of(name)[0] for name in files):
         copies.setdefault(PurePosixPath(_stem(first)).name, []).append(first)

@@ -14,8 +14,8 @@ _IN_TRANSFORMERS = {"temperature": 1.0, "top_k": 50}  # where a file does not sa
 
 
 def sampling_from_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    if not config.get("do_sample"):
-        return {}
+    if not config.get("do_sample"):  # transformers penalises repeats even when it takes the likeliest token
+        return _given({"repetition_penalty": config.get("repetition_penalty")})
     return _IN_TRANSFORMERS | _given({name: config.get(name) for name in _IN_GGUF})
 
 
@@ -30,7 +30,7 @@ def sampling_from_gguf(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _given(sampling: dict[str, Any]) -> dict[str, Any]:
-    no_limit = {"top_k": 0} if sampling["top_k"] == -1 else {}
+    no_limit = {"top_k": 0} if sampling.get("top_k") == -1 else {}
     return {name: value for name, value in sampling.items() if value is not None} | no_limit
 
 
