@@ -13,7 +13,7 @@ import lanewise as lw
 from lanewise.compiler.targets import choose_target
 from lanewise.kernels.delta_net import DeltaHeads, scan
 from lanewise.kernels.tokens import MOST_GUESSES, Span
-from lanewise.runtime import Recording, Step, address
+from lanewise.runtime import Recording, Step, address, as_words
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,8 @@ class Scan:
         )
         recording = Recording()
         places = {name: address(array) for name, array in (self.weights | {"rows": rows, "out": out}).items()}
-        call = scan.bind(choose_target(), heads, spans=recording.table(span), count=1, offset=0, epsilon=1e-6, **places)
+        spans = recording.constant(as_words(span))
+        call = scan.bind(choose_target(), heads, spans=spans, count=1, offset=0, epsilon=1e-6, **places)
         recording.add(Step(call, heads.values, 1))
         recording.plan(inputs=0).run(1)
         assert before is None or before.tobytes() == self.state.tobytes()

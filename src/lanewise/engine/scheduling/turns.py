@@ -33,6 +33,7 @@ class Turns:
                     step()
                     if self._sleepers:
                         self.wake_those_ready()
+                self._turn.clear()  # here too, in case the interrupt comes as the `finally` begins
                 return
         finally:
             if _RUNNER in self._turn and self._turn[_RUNNER] is caller:  # a call here would let a second signal in
