@@ -364,6 +364,7 @@ def test_a_real_signal_touches_no_other_request(python, tiny_file):
 import signal, numpy as np, lanewise as lw
 model, options = lw.load({str(tiny_file("wide"))!r}), dict(max_tokens=200, ignore_eos=True)
 expected, interrupts = model.generate([1], **options).tokens, 0
+model.logits(range(298))  # which loads its kernels: llvmlite's finalisers would swallow an interrupt
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 for delay in np.geomspace(1e-4, 2e-2, 30):
     other = model.generate([1], **options)
