@@ -80,8 +80,9 @@ def starting(folder):
     writer.write_kv_data_to_file()
     writer.close()
     print(f"open_gguf, 152,000 tokens: {seconds(partial(lw.open_gguf, folder / 'vocabulary.gguf'))[0]:.2f} s")
-    bare, whole = seconds(*(partial(subprocess.run, [sys.executable, "-c", code]) for code in ("", "import lanewise")))
-    print(f"import lanewise: {whole - bare:.2f} s")
+    statement = "from lanewise import linear"
+    bare, whole = seconds(*(partial(subprocess.run, [sys.executable, "-c", code]) for code in ("", statement)))
+    print(f"{statement}: {whole - bare:.2f} s")
 
 
 def sampling():
