@@ -158,7 +158,7 @@ def test_tokens_that_are_not_utf8_on_their_own():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model": "bert"}, "'bert'"),
+        ({"model": "rwkv"}, "'rwkv'"),
         ({"pre": "novel"}, "'novel'"),
         ({"pre": None}, "no tokenizer.ggml.pre.*pretokenizer=.*qwen2"),
         ({"tokens": []}, "tokens is empty"),

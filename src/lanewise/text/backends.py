@@ -1,4 +1,4 @@
-"""The two kinds of BPE that lanewise builds in `tokenizers`, from a vocabulary that came without its steps."""
+"""The kinds of BPE that lanewise builds in `tokenizers`, from a vocabulary that came without its steps."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,15 +22,9 @@ def byte_level(
     ids: dict[str, int], lines: list[str], where: str, pretokenizer: Pretokenizer, nfc: bool
 ) -> "tokenizers.Tokenizer":
     """Each line is a merge, as two tokens with a space between. Errors say `where` the lines are from."""
-    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+    from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
-    merges = [line.partition(" ")[::2] for line in lines]
-    # `tokenizers` panics on a merge that is longer than every token, so its own check comes too late.
-    for left, right in merges:
-        if left + right not in ids:
-            raise ModelFileError(f"{where} makes {left + right!r:.40}, which is not a token")
-    with BlameFile(f"{where} does not fit the tokens"):
-        backend = Tokenizer(models.BPE(ids, merges, ignore_merges=pretokenizer.whole_words))
+    backend = _with_merges(ids, lines, where, ignore_merges=pretokenizer.whole_words)
     if nfc:
         backend.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pretokenizer.patterns]
@@ -39,19 +33,39 @@ def byte_level(
     return backend
 
 
+def gemma4(ids: dict[str, int], lines: list[str], where: str, unknown: str | None) -> "tokenizers.Tokenizer":
+    """SentencePiece's spellings and bytes, but with a list of merges, which run over the whole text."""
+    from tokenizers import normalizers
+
+    backend = _with_merges(ids, lines, where, unk_token=unknown, byte_fallback=True)
+    backend.normalizer = normalizers.Replace(" ", SPACE)
+    return backend
+
+
+def _with_merges(ids: dict[str, int], lines: list[str], where: str, **options: Any) -> "tokenizers.Tokenizer":
+    from tokenizers import Tokenizer, models
+
+    merges = [line.partition(" ")[::2] for line in lines]
+    # `tokenizers` panics on a merge that is longer than every token, so its own check comes too late.
+    for left, right in merges:
+        if left + right not in ids:
+            raise ModelFileError(f"{where} makes {left + right!r:.40}, which is not a token")
+    with BlameFile(f"{where} does not fit the tokens"):
+        return Tokenizer(models.BPE(ids, merges, **options))
+
+
 def sentencepiece(
     tokens: list[str],
     ids: dict[str, int],
     scores: Sequence[float],
     types: NDArray[Any],
-    unknown: int | None,
+    unknown: str | None,
     adds_space: bool,
 ) -> "tokenizers.Tokenizer":
     from tokenizers import Tokenizer, models, normalizers
 
     merges = merges_by_score(tokens, ids, scores, np.isin(types, (NORMAL, USER_DEFINED)))
-    unk_token = tokens[unknown] if unknown is not None and tokens[unknown] in ids else None
-    backend = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, byte_fallback=True))
+    backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
     prefix = [normalizers.Prepend(SPACE)] if adds_space else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
     return backend

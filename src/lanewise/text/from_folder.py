@@ -1,24 +1,25 @@
 """`tokenizer_from_folder`: the tokenizer of a Hugging Face model folder."""
 
 import json
-from math import prod
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lanewise.files.choosing import TOKENIZER
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
+from lanewise.text import unigram, wordpiece
 from lanewise.text.defaults import sampling_from_config
 from lanewise.text.failures import BlameFile
-from lanewise.text.from_parts import backend_from_parts
+from lanewise.text.framing import Frame
+from lanewise.text.from_parts import BERT_CLASSES, backend_from_parts, tokenizer_class
+from lanewise.text.growth import check_growth
 from lanewise.text.templates import Templates
 from lanewise.text.tokenizer import Tokenizer
 from lanewise.text.vocabulary import Vocabulary, end_tokens
 
 if TYPE_CHECKING:
     import tokenizers
-
-_MAX_GROWTH = 256  # of a text, by the steps before BPE; real tokenizers come to 16 at most
 
 
 def tokenizer_from_folder(
@@ -30,20 +31,22 @@ def tokenizer_from_folder(
 
 
 def _tokenizer(path: Path, chat_template: str | None, pretokenizer: str | None) -> Tokenizer:
-    from tokenizers import decoders
+    from tokenizers import decoders, models
 
     config = _settings(path / "tokenizer_config.json")
     token_map = _settings(path / "special_tokens_map.json")
     declared = token_map | config if "added_tokens_decoder" in config else config | token_map  # as in transformers
     named = _named_tokens(token_map) | _named_tokens(config) | _named_tokens(declared)
     listed = _listed_tokens(path, config)
+    kind = tokenizer_class(config, _settings(path / "config.json"))
     if is_whole := (path / TOKENIZER).exists():
         if pretokenizer is not None:
             raise ValueError(f"pretokenizer is for GGUF files and vocab.json: the {TOKENIZER} in {path} has its own")
         backend = _backend(path / TOKENIZER)
     else:
-        backend, usual = backend_from_parts(path, config, _settings(path / "config.json"), listed, pretokenizer)
+        backend, usual = backend_from_parts(path, kind, config, named, listed, pretokenizer)
         named = {name: text for name, text in usual.items() if name not in declared} | named
+    _follow_class(backend, kind, config)
     _space_as_mistral_does(backend)
     _append_tokens(backend, listed)
     byte_level = isinstance(backend.decoder, decoders.ByteLevel)
@@ -63,14 +66,14 @@ def _tokenizer(path: Path, chat_template: str | None, pretokenizer: str | None) 
     for name in ("generation_config.json", "config.json"):
         ends.update(_declared_ends(path / name))
 
-    bos, eos = roles.get("bos_token"), roles.get("eos_token")
+    frame = _frame(backend, config, roles.get("bos_token"), roles.get("eos_token"))
+    if isinstance(backend.model, models.Unigram):
+        unigram.hide_controls(backend, controls)
+    prefix = backend.model.continuing_subword_prefix if isinstance(backend.model, models.WordPiece) else None
     return Tokenizer(
         backend,
-        Vocabulary(size, backend.id_to_token, byte_level, controls | set(added), controls),
-        bos=bos,
-        adds_bos=config.get("add_bos_token") is True or backend.encode("").ids[:1] == [bos],
-        eos=eos,
-        adds_eos=config.get("add_eos_token") is True or backend.encode("a").ids[-1:] == [eos],
+        Vocabulary(size, backend.id_to_token, byte_level, controls | set(added), controls, prefix),
+        frame,
         stops=ends,
         templates=Templates(_templates(path, config), chat_template),
         named_tokens=named,
@@ -79,7 +82,7 @@ def _tokenizer(path: Path, chat_template: str | None, pretokenizer: str | None) 
 
 
 def _backend(file: Path) -> "tokenizers.Tokenizer":
-    from tokenizers import Tokenizer, decoders, models
+    from tokenizers import Tokenizer
 
     text = _text(file)
     try:
@@ -88,18 +91,62 @@ def _backend(file: Path) -> "tokenizers.Tokenizer":
         raise ModelFileError(f"cannot read {file}: {error}") from None
     with BlameFile(f"cannot read {file}"):
         backend = Tokenizer.from_str(text)
-    steps = [json.loads(step.__getstate__()) for step in (backend.normalizer, backend.pre_tokenizer) if step]
-    if prod(map(_growth, steps)) > _MAX_GROWTH:
-        raise ModelFileError(f"{file} has steps that could make a text over {_MAX_GROWTH} times as long")
-    byte_level = isinstance(backend.decoder, decoders.ByteLevel)
-    if not isinstance(backend.model, models.BPE) or not (byte_level or backend.model.byte_fallback):
-        raise ModelFileError(
-            f"{file} holds a {type(backend.model).__name__} model, "
-            "and lanewise knows only BPE that is byte-level or falls back on bytes"
-        )
+    check_growth(backend, str(file))
+    _check_model(backend, file)
     backend.no_truncation()
     backend.no_padding()
     return backend
+
+
+def _check_model(backend: "tokenizers.Tokenizer", file: Path) -> None:
+    from tokenizers import decoders, models
+
+    model = backend.model
+    if isinstance(model, models.WordPiece):
+        if model.token_to_id(model.unk_token) is None:
+            raise ModelFileError(f"{file} lacks its own unknown token, {model.unk_token!r:.40}")
+    elif isinstance(model, models.BPE):
+        if not (isinstance(backend.decoder, decoders.ByteLevel) or model.byte_fallback):
+            raise ModelFileError(f"{file} holds BPE that is not byte-level and does not fall back on bytes")
+    elif not isinstance(model, models.Unigram):
+        raise ModelFileError(f"{file} holds a {type(model).__name__} model, not BPE, WordPiece or Unigram")
+
+
+def _follow_class(backend: "tokenizers.Tokenizer", kind: str, config: dict[str, Any]) -> None:
+    """These classes of transformers replace some of the steps in a tokenizer.json."""
+    from tokenizers import models
+
+    if kind in BERT_CLASSES:
+        wordpiece.follow_settings(backend, config)
+    is_xlm_roberta = kind == "XLMRobertaTokenizer" and isinstance(backend.model, models.Unigram)
+    if is_xlm_roberta and config.get("add_prefix_space") is not False:
+        unigram.cut_at_whitespace(backend)
+
+
+def _frame(backend: "tokenizers.Tokenizer", config: dict[str, Any], bos: int | None, eos: int | None) -> Frame:
+    """What the post-processor adds counts over the tokens that the settings name: Qwen3-Embedding's EOS differs."""
+    head, *_, tail = _added_around(backend.encode("a"))
+    _, *between, _ = _added_around(backend.encode("a", "a"))
+    bos = head[0] if len(head) == 1 else bos
+    eos = tail[0] if len(tail) == 1 else eos
+    return Frame(
+        bos=bos,
+        adds_bos=config.get("add_bos_token") is True or head[:1] == [bos],
+        eos=eos,
+        adds_eos=config.get("add_eos_token") is True or tail[-1:] == [eos],
+        separator=tuple(chain(*between)),
+    )
+
+
+def _added_around(encoding: "tokenizers.Encoding") -> list[list[int]]:
+    """The post-processor's tokens, in runs that each token of the text parts. There are at least two."""
+    runs: list[list[int]] = [[]]
+    for token, is_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+        if is_added:
+            runs[-1].append(token)
+        else:
+            runs.append([])
+    return runs if len(runs) > 1 else [*runs, []]
 
 
 def _space_as_mistral_does(backend: "tokenizers.Tokenizer") -> None:
@@ -115,18 +162,10 @@ def _space_as_mistral_does(backend: "tokenizers.Tokenizer") -> None:
 
 
 def _refuse_subword_prefix(pairs: list[tuple[str, Any]]) -> None:
-    """The library cuts that many bytes from each merge unchecked, and ends the process if that splits a character."""
-    if any(key == "continuing_subword_prefix" and isinstance(value, str) and value for key, value in pairs):
-        raise ValueError("lanewise does not support a continuing_subword_prefix")
-
-
-def _growth(step: dict[str, Any]) -> int:
-    """Roughly. Steps compound, and the library ends the process when it runs out of memory."""
-    if step["type"] == "Sequence":
-        return prod(map(_growth, step.get("normalizers") or step.get("pretokenizers") or []))
-    if step["type"] in ("Split", "Digits", "Punctuation"):
-        return 1
-    return 1 + len(step.get("content") or step.get("prepend") or step.get("precompiled_charsmap") or " ")
+    """In BPE, the library cuts that many bytes from each merge, and ends the process if that splits a character."""
+    has_prefix = any(key == "continuing_subword_prefix" and isinstance(value, str) and value for key, value in pairs)
+    if has_prefix and any(key == "merges" for key, _ in pairs):
+        raise ValueError("lanewise does not support a continuing_subword_prefix in BPE")
 
 
 def _listed_tokens(path: Path, config: dict[str, Any]) -> dict[int, "tokenizers.AddedToken"]:
@@ -197,7 +236,10 @@ def _other_special_tokens(settings: dict[str, Any]) -> list[str]:
 
 def _declared_ends(file: Path) -> list[int]:
     """One may lie past the tokenizer's last token, since a model's vocabulary is often padded."""
-    declared = _settings(file).get("eos_token_id")
+    settings = _settings(file)
+    declared = settings.get("eos_token_id")
+    if declared is None and isinstance(text_settings := settings.get("text_config"), dict):
+        declared = text_settings.get("eos_token_id")
     ends = [] if declared is None else declared if isinstance(declared, list) else [declared]
     if not all(type(token) is int for token in ends):
         raise ModelFileError(

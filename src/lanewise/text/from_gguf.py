@@ -1,140 +1,152 @@
 """`tokenizer_from_gguf`: the tokenizer that a GGUF file's metadata describes."""
 
-import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from lanewise.files.errors import ModelFileError
-from lanewise.text import backends
-from lanewise.text.backends import CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
+from lanewise.text import backends, unigram, wordpiece
 from lanewise.text.defaults import sampling_from_gguf
-from lanewise.text.pretokenizers import Pretokenizer, find_pretokenizer
+from lanewise.text.failures import BlameFile
+from lanewise.text.framing import Frame
+from lanewise.text.gguf_fields import END_ROLES, Fields, Tokens
+from lanewise.text.growth import check_growth
+from lanewise.text.pretokenizers import find_pretokenizer
 from lanewise.text.templates import Templates
 from lanewise.text.tokenizer import Tokenizer
-from lanewise.text.vocabulary import TURN_OPENERS, Vocabulary, end_tokens
+from lanewise.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     import tokenizers
 
 MAX_ADDED_TEXT = 8_000_000  # `tokenizers` takes about 100 bytes for each character, to search for them
 
-_T = TypeVar("_T")
-_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_Built = tuple["tokenizers.Tokenizer", Frame]
+
+_KINDS = {
+    "gpt2": "byte-level BPE",
+    "llama": "SentencePiece",
+    "gemma4": "Gemma 4's",
+    "bert": "WordPiece",
+    "t5": "Unigram",
+}
 _TEMPLATE_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file does not say
-_RAW_BYTE = re.compile("[\ud800-\udfff]")
-
-
-class _Fields:
-    """The `tokenizer.*` metadata, checked as it is read."""
-
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
-        self._metadata = metadata
-        self.is_gemma = str(metadata.get("general.architecture")).startswith("gemma")
-
-    def value(self, name: str, kind: type[_T], default: _T | None = None) -> _T:
-        value = self._metadata.get(f"tokenizer.{name}", default)
-        if value is None:
-            raise ModelFileError(f"the file has no tokenizer.{name}")
-        if type(value) is not kind:
-            raise ModelFileError(f"tokenizer.{name} must be of type {kind.__name__}, and is {value!r:.40}")
-        return value
-
-    def array(self, name: str, *kinds: type, like: list[Any] | None = None) -> list[Any]:
-        """`like` gives both the default and the length."""
-        values = self.value(name, list, like)
-        if not set(map(type, values)) <= set(kinds):
-            raise ModelFileError(f"tokenizer.{name} must be a list of {kinds[0].__name__}")
-        if like is not None and len(values) != len(like):
-            raise ModelFileError(f"tokenizer.{name} has {len(values):,} entries for {len(like):,} tokens")
-        return values
-
-    def templates(self) -> dict[str, str]:
-        prefix = "tokenizer.chat_template."
-        names = [key.removeprefix(prefix) for key in self._metadata if key.startswith(prefix)]
-        keys = {"default": "chat_template"} | {name: f"chat_template.{name}" for name in names}
-        return {name: source for name, key in keys.items() if (source := self.value(key, str, ""))}
-
-    def roles(self, size: int, defaults: Mapping[str, int]) -> dict[str, int]:
-        roles = {role: token for role, token in defaults.items() if token < size}
-        for role in (*_END_ROLES, *_TEMPLATE_ROLES.values()):
-            name = f"ggml.{role}_token_id"
-            if 0 <= (token := self.value(name, int, -1)) < size:  # llama.cpp too passes over one that is not a token
-                roles[role] = token
-        return roles
+_MERGES = "tokenizer.ggml.merges"
+_PHI3_KEEPS_SPACE_AFTER = "<unk>", "<s>", "<|endoftext|>"
 
 
 def tokenizer_from_gguf(
     metadata: Mapping[str, Any], *, chat_template: str | None = None, pretokenizer: str | None = None
 ) -> Tokenizer:
     """Metadata that is malformed, or of an unknown kind of tokenizer, raises `ModelFileError`."""
-    from tokenizers import AddedToken
-
-    fields = _Fields(metadata)
+    fields = Fields(metadata)
     model = fields.value("ggml.model", str)
-    if model not in ("gpt2", "llama"):
-        raise ModelFileError(f"the tokenizer model is {model!r:.40}, and lanewise knows 'gpt2' and 'llama'")
-    tokens = fields.array("ggml.tokens", str)
-    if not any(tokens):
-        raise ModelFileError("tokenizer.ggml.tokens is empty")
-    types = np.array(fields.array("ggml.token_type", int, like=[NORMAL] * len(tokens)))
-    roles = fields.roles(len(tokens), _SENTENCEPIECE_IDS if model == "llama" else {})
-
-    ids = dict(zip(tokens, range(len(tokens)), strict=True))
-    for token in _not_unicode(tokens):  # no text can spell these, though the model may generate them
-        ids.pop(token, None)
-    ends = end_tokens(ids.get, _having(types, CONTROL))
-    types[[*ends, *(ids[name] for name in TURN_OPENERS if name in ids)]] = CONTROL
-    controls, unused = _having(types, CONTROL, UNKNOWN), _having(types, UNUSED)
-    added = controls | _having(types, USER_DEFINED)
-    if sum(len(tokens[token]) for token in added) > MAX_ADDED_TEXT:
+    if model not in _KINDS:
+        raise ModelFileError(f"the tokenizer model is {model!r:.40}, and lanewise knows {', '.join(map(repr, _KINDS))}")
+    if pretokenizer is not None and model != "gpt2":
+        raise ValueError(f"pretokenizer is for byte-level BPE, and this file's tokenizer is {_KINDS[model]}")
+    tokens = Tokens(fields, model)
+    if sum(len(tokens.spellings[token]) for token in tokens.added) > MAX_ADDED_TEXT:
         raise ModelFileError(f"its special tokens are longer together than the limit of {MAX_ADDED_TEXT:,} characters")
-
-    if model == "llama":
-        if pretokenizer is not None:
-            raise ValueError("pretokenizer is for byte-level BPE, and this file's tokenizer is SentencePiece")
-        scores = fields.array("ggml.scores", float, int, like=[0.0] * len(tokens))
-        adds_space = fields.value("ggml.add_space_prefix", bool, not fields.is_gemma)
-        backend, adds_bos = backends.sentencepiece(tokens, ids, scores, types, roles.get("unknown"), adds_space), True
+    if model == "gpt2":
+        backend, frame = _byte_level(fields, tokens, pretokenizer)
     else:
-        family = _pretokenizer(fields, pretokenizer)
-        backend, adds_bos = _byte_level(fields, ids, family), family.adds_bos
-    backend.add_tokens([AddedToken(tokens[token], normalized=False) for token in added if tokens[token] in ids])
+        build = {"llama": _sentencepiece, "gemma4": _gemma4, "bert": _wordpiece, "t5": _unigram}[model]
+        backend, frame = build(fields, tokens)
 
+    roles, prefix = tokens.roles, wordpiece.PREFIX if model == "bert" else None
     return Tokenizer(
         backend,
-        Vocabulary(len(tokens), lambda id: None if id in unused else tokens[id], model == "gpt2", added, controls),
-        bos=roles.get("bos"),
-        adds_bos=fields.value("ggml.add_bos_token", bool, adds_bos),
-        eos=roles.get("eos"),
-        adds_eos=fields.value("ggml.add_eos_token", bool, False),
-        stops=ends | {roles[role] for role in _END_ROLES if role in roles},
+        Vocabulary(len(tokens.spellings), tokens.speller(), model == "gpt2", tokens.added, tokens.controls, prefix),
+        frame,
+        stops=tokens.ends | {roles[role] for role in END_ROLES if role in roles},
         templates=Templates(fields.templates(), chat_template),
-        named_tokens={name: tokens[roles[role]] for name, role in _TEMPLATE_ROLES.items() if role in roles},
+        named_tokens={name: tokens.spellings[roles[role]] for name, role in _TEMPLATE_ROLES.items() if role in roles},
         sampling=sampling_from_gguf(metadata),
     )
 
 
-def _having(types: NDArray[Any], *wanted: int) -> set[int]:
-    return set(np.flatnonzero(np.isin(types, wanted)).tolist())
-
-
-def _not_unicode(strings: list[str]) -> set[str]:
-    return set(filter(_RAW_BYTE.search, strings)) if _RAW_BYTE.search("".join(strings)) else set()
-
-
-def _pretokenizer(fields: _Fields, chosen: str | None) -> Pretokenizer:
+def _byte_level(fields: Fields, tokens: Tokens, chosen: str | None) -> _Built:
     name = fields.value("ggml.pre", str, "") if chosen is None else chosen
     problem = f"the pre-tokeniser is {name!r:.40}" if name else "the file has no tokenizer.ggml.pre"
-    return find_pretokenizer(chosen, name, problem)
-
-
-def _byte_level(fields: _Fields, ids: dict[str, int], pretokenizer: Pretokenizer) -> "tokenizers.Tokenizer":
-    lines = fields.array("ggml.merges", str)
-    unreachable = _not_unicode(lines)
-    merges = [line for line in lines if line not in unreachable]
+    family = find_pretokenizer(chosen, name, problem)
     nfc = fields.value("ggml.normalizer.nfc", bool, False)
-    return backends.byte_level(ids, merges, "tokenizer.ggml.merges", pretokenizer, nfc)
+    backend = backends.byte_level(tokens.ids, fields.merges(), _MERGES, family, nfc)
+    _add_whole_tokens(backend, tokens)
+    return backend, _frame(fields, tokens, family.adds_bos, is_roberta=family.is_roberta)
+
+
+def _sentencepiece(fields: Fields, tokens: Tokens) -> _Built:
+    adds_space = fields.value("ggml.add_space_prefix", bool, not fields.architecture.startswith("gemma"))
+    scores = _scores(fields, tokens)
+    backend = backends.sentencepiece(tokens.spellings, tokens.ids, scores, tokens.types, tokens.unknown, adds_space)
+    _add_whole_tokens(backend, tokens, is_phi3=fields.architecture == "phi3")
+    return backend, _frame(fields, tokens, adds_bos=True)
+
+
+def _gemma4(fields: Fields, tokens: Tokens) -> _Built:
+    backend = backends.gemma4(tokens.ids, fields.merges(), _MERGES, tokens.unknown)
+    _add_whole_tokens(backend, tokens)
+    # The first files asked for no BOS, by mistake.
+    return backend, _frame(fields, tokens, adds_bos=True)._replace(adds_bos=True)
+
+
+def _wordpiece(fields: Fields, tokens: Tokens) -> _Built:
+    roles = tokens.roles
+    first, last = roles.get("cls", roles.get("bos")), roles.get("seperator", roles.get("eos"))
+    if tokens.unknown is None or first is None or last is None:
+        raise ModelFileError("the file's WordPiece vocabulary lacks one of [UNK], [CLS] and [SEP]")
+    # Older files do not say, but only a cased vocabulary has capitals.
+    lowercase = fields.value("ggml.normalizer.lowercase", bool, "A" not in tokens.ids)
+    strip_accents = fields.value("ggml.normalizer.strip_accents", bool, lowercase)
+    backend = wordpiece.wordpiece(tokens.ids, tokens.unknown, lowercase, strip_accents)
+    _add_whole_tokens(backend, tokens)
+    # llama.cpp frames every text so, and converters have differed on what to put in the add_*_token keys.
+    return backend, Frame(first, True, last, True, (last,))
+
+
+def _unigram(fields: Fields, tokens: Tokens) -> _Built:
+    from tokenizers import Tokenizer, models
+
+    if tokens.unknown is None:
+        raise ModelFileError("the file's Unigram vocabulary has no tokenizer.ggml.unknown_token_id")
+    # Added tokens take their ids from the model, and the real one is not to know the control tokens.
+    whole = {spelling: token for token in tokens.added if (spelling := tokens.spellings[token]) in tokens.ids}
+    backend = Tokenizer(models.WordLevel(whole, tokens.unknown))
+    _add_whole_tokens(backend, tokens)
+    pieces = zip(tokens.spellings, _scores(fields, tokens), strict=True)
+    adds_space = fields.value("ggml.add_space_prefix", bool, False)
+    merges_spaces = fields.value("ggml.remove_extra_whitespaces", bool, False)
+    with BlameFile("cannot read the file's Unigram vocabulary"):
+        backend.model = unigram.text_model(pieces, tokens.roles["unknown"], tokens.controls | tokens.unused)
+        unigram.add_steps(backend, fields.charsmap(), adds_space, merges_spaces)
+    check_growth(backend, "the file's tokenizer")
+    return backend, _frame(fields, tokens, adds_bos=True, is_roberta=True)
+
+
+def _scores(fields: Fields, tokens: Tokens) -> list[float]:
+    return fields.array("ggml.scores", float, int, like=[0.0] * len(tokens.spellings))
+
+
+def _add_whole_tokens(backend: "tokenizers.Tokenizer", tokens: Tokens, is_phi3: bool = False) -> None:
+    """Phi-3's take the whitespace after them, which GGUF has no key for."""
+    from tokenizers import AddedToken
+
+    whole = [spelling for token in tokens.added if (spelling := tokens.spellings[token]) in tokens.ids]
+    backend.add_tokens(
+        [AddedToken(text, normalized=False, rstrip=is_phi3 and text not in _PHI3_KEEPS_SPACE_AFTER) for text in whole]
+    )
+
+
+def _frame(fields: Fields, tokens: Tokens, adds_bos: bool, is_roberta: bool = False) -> Frame:
+    """`adds_bos` and `is_roberta` decide what the file does not."""
+    eos = tokens.roles.get("eos")
+    adds_eos = fields.value("ggml.add_eos_token", bool, is_roberta)
+    adds_separator = fields.value("ggml.add_sep_token", bool, is_roberta)
+    between = eos if adds_eos else None, tokens.roles.get("seperator", eos) if adds_separator else None
+    return Frame(
+        bos=tokens.roles.get("bos"),
+        adds_bos=fields.value("ggml.add_bos_token", bool, adds_bos),
+        eos=eos,
+        adds_eos=adds_eos,
+        separator=tuple(token for token in between if token is not None),
+    )

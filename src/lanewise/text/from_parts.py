@@ -1,6 +1,6 @@
-"""What a folder's tokenizer.json would hold, from vocab.json and merges.txt or from SentencePiece's tokenizer.model.
+"""What a folder's tokenizer.json would hold, from vocab.json and merges.txt, tokenizer.model or vocab.txt.
 
-Those files leave the steps around BPE to the class that transformers picks for them.
+Those files leave the steps around the model to the class that transformers picks for them.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ import numpy as np
 from lanewise.files.choosing import MERGES, SENTENCEPIECE, VOCAB
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
-from lanewise.text import backends
+from lanewise.text import backends, wordpiece
 from lanewise.text.backends import CONTROL, UNKNOWN, USER_DEFINED
 from lanewise.text.pretokenizers import find_pretokenizer
 from lanewise.text.vocabulary import SPACE
@@ -27,30 +27,49 @@ _CLASSES = {  # by how a model_type starts; the first that fits
     "qwen": "Qwen2Tokenizer",
     "granite": "GPT2Tokenizer",
     "gemma": "GemmaTokenizer",
+    "bert": "BertTokenizer",
+    "nomic_bert": "BertTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
 }
-_PRETOKENIZERS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
+_PRETOKENIZERS = {
+    "GPT2Tokenizer": "gpt-2",
+    "RobertaTokenizer": "roberta-bpe",
+    "Qwen2Tokenizer": "qwen2",
+    "Qwen3_5Tokenizer": "qwen35",
+}
 _END_OF_TEXT = "<|endoftext|>"
+_ROBERTA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "cls_token": "<s>", "sep_token": "</s>"}
+_ROBERTA_TOKENS |= {f"{role}_token": f"<{role}>" for role in ("unk", "pad", "mask")}
+BERT_CLASSES = "BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"
+WORDPIECE = "vocab.txt"
 
 
 def backend_from_parts(
     path: Path,
+    kind: str,
     config: Mapping[str, Any],
-    model_config: Mapping[str, Any],
+    declared: Mapping[str, str],
     listed: Mapping[int, "tokenizers.AddedToken"],
     pretokenizer: str | None,
 ) -> Built:
-    kind = _tokenizer_class(config, model_config)
-    if not (path / SENTENCEPIECE).exists() or (kind in _PRETOKENIZERS and (path / VOCAB).exists()):
+    """`kind` is the tokenizer's class, and `declared` the tokens that its settings name."""
+    is_sentencepiece = (path / SENTENCEPIECE).exists() and not (kind in _PRETOKENIZERS and (path / VOCAB).exists())
+    is_wordpiece = (path / WORDPIECE).exists() and not is_sentencepiece and not (path / VOCAB).exists()
+    if not is_sentencepiece and not is_wordpiece:
         backend, named = _byte_level(path, kind, config, pretokenizer)
     elif pretokenizer is not None:
-        raise ValueError(f"pretokenizer is for byte-level BPE, and the tokenizer in {path} is SentencePiece")
+        found = "WordPiece" if is_wordpiece else "SentencePiece"
+        raise ValueError(f"pretokenizer is for byte-level BPE, and the tokenizer in {path} is {found}")
+    elif is_wordpiece:
+        backend, named = _wordpiece(path / WORDPIECE, kind, declared)
     else:
         backend, named = _sentencepiece(path / SENTENCEPIECE, kind, config, listed)
     backend.add_tokens([entry for entry in listed.values() if backend.token_to_id(entry.content) is not None])
     return backend, named
 
 
-def _tokenizer_class(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> str:
+def tokenizer_class(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> str:
     model_type = str(model_config.get("model_type"))
     usual = next((name for start, name in _CLASSES.items() if model_type.startswith(start)), "")
     declared = str(config.get("tokenizer_class") or model_config.get("tokenizer_class") or usual).removesuffix("Fast")
@@ -62,7 +81,7 @@ def _tokenizer_class(config: Mapping[str, Any], model_config: Mapping[str, Any])
 
 
 def _byte_level(path: Path, kind: str, config: Mapping[str, Any], pretokenizer: str | None) -> Built:
-    from tokenizers import pre_tokenizers
+    from tokenizers import pre_tokenizers, processors
 
     ids = read_json(path / VOCAB)
     if not ids or not all(type(token) is int and 0 <= token < 2**31 for token in ids.values()):
@@ -80,8 +99,33 @@ def _byte_level(path: Path, kind: str, config: Mapping[str, Any], pretokenizer: 
         backend.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.Metaspace(" ", "always", split=False), backend.pre_tokenizer]
         )
+    if family.is_roberta:
+        last, first = _with_ids(path / VOCAB, ids, "</s>", "<s>")
+        backend.post_processor = processors.RobertaProcessing(last, first)
+        return backend, _ROBERTA_TOKENS
     roles = "eos_token", "unk_token", "pad_token" if is_qwen else "bos_token"
     return backend, dict.fromkeys(roles, _END_OF_TEXT) if _END_OF_TEXT in ids else {}
+
+
+def _wordpiece(file: Path, kind: str, declared: Mapping[str, str]) -> Built:
+    from tokenizers import processors
+
+    if kind not in BERT_CLASSES:
+        raise ModelFileError(f"the tokenizer_class for {file} is {kind!r:.40}, not one of {', '.join(BERT_CLASSES)}")
+    # Not `splitlines`, since some tokens are characters that it would split at.
+    lines = read_small(file).decode("utf-8-sig").removesuffix("\n").split("\n")
+    ids = {line.removesuffix("\r"): token for token, line in enumerate(lines)}
+    named = {**wordpiece.USUAL_TOKENS, **declared}
+    _, last, first = _with_ids(file, ids, named["unk_token"], named["sep_token"], named["cls_token"])
+    backend = wordpiece.wordpiece(ids, named["unk_token"])
+    backend.post_processor = processors.BertProcessing(last, first)
+    return backend, wordpiece.USUAL_TOKENS
+
+
+def _with_ids(file: Path, ids: Mapping[str, int], *spellings: str) -> list[tuple[str, int]]:
+    if missing := [spelling for spelling in spellings if spelling not in ids]:
+        raise ModelFileError(f"{file} lacks the token {missing[0]!r:.40}")
+    return [(spelling, ids[spelling]) for spelling in spellings]
 
 
 def _sentencepiece(
@@ -110,7 +154,8 @@ def _sentencepiece(
     # SentencePiece puts a space before each text. Otherwise, a text that starts with one gets no other.
     is_legacy = config.get("legacy", not is_llama)
     always_adds = adds_space and bool(is_legacy) and not is_llama
-    backend = backends.sentencepiece(tokens, ids, scores, np.array(types), types.index(UNKNOWN), always_adds)
+    unknown = tokens[types.index(UNKNOWN)]
+    backend = backends.sentencepiece(tokens, ids, scores, np.array(types), unknown, always_adds)
     if adds_space and not always_adds:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "always" if is_legacy else "first", split=False)
 

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache, partial
-from operator import index
+from itertools import groupby
+from operator import index, itemgetter
 from typing import TYPE_CHECKING, Any
 
 from lanewise.text.failures import BlameFile
+from lanewise.text.framing import Frame, Pair
 from lanewise.text.quoting import MARKS, OWED_SPACE, Quoter, escape
 from lanewise.text.templates import Templates
 from lanewise.text.vocabulary import Reader, Vocabulary
@@ -29,29 +31,26 @@ class Tokenizer:
         self,
         backend: "tokenizers.Tokenizer",
         vocabulary: Vocabulary,
+        frame: Frame,
         *,
-        bos: int | None,
-        adds_bos: bool,
-        eos: int | None,
-        adds_eos: bool,
         stops: Iterable[int],
         templates: Templates,
         named_tokens: Mapping[str, str],  # for templates: "bos_token" and the like
         sampling: dict[str, Any],  # the model's own defaults, which are in the same files
     ) -> None:
         # Not at the top, for a quick start; nor later, since a child that is forked during an import hangs on it.
-        from tokenizers import normalizers
+        from tokenizers import models, normalizers
 
         from lanewise.text import conversation, grammar
 
         self.size = vocabulary.size
-        self.bos = bos
-        self.adds_bos = adds_bos and bos is not None
-        self.eos, self.adds_eos, self.sampling = eos, adds_eos, sampling
+        self.bos, self.adds_bos = frame.bos, bool(frame.head)
+        self.eos, self.adds_eos = frame.eos, bool(frame.tail)
+        self.sampling = sampling
         self.stops = frozenset(stops)
         self.has_chat_template = bool(templates)
         self._backend, self._vocabulary = backend, vocabulary
-        self._templates = templates
+        self._frame, self._templates = frame, templates
 
         controls = [vocabulary.spell(token) or "" for token in sorted(vocabulary.controls)]
         self._quoter = quoter = Quoter(controls)
@@ -66,10 +65,13 @@ class Tokenizer:
         own = [backend.normalizer] if backend.normalizer else []
         backend.normalizer = normalizers.Sequence([unbreak, *own, normalizers.Replace(OWED_SPACE, ""), unescape])
 
-        backend.model._resize_cache(0)  # each thread's cache of words would outlive the tokenizer, with megabytes in it
+        if not isinstance(backend.model, models.WordPiece):
+            backend.model._resize_cache(0)  # each thread's cache of words would outlive the tokenizer, with megabytes
         # Files have several ways to ask for a space in front of text, so see what this one does.
         self._space_first = self._comes_back("a").startswith(b" ")
-        control = next((each for each in controls if each.isprintable()), None) if self._space_first else None
+        # Where spaces only part words, one after a control token is all that keeps two texts apart.
+        is_exact = self._space_first and b"  " in self._comes_back("a  a")
+        control = next((each for each in controls if each.isprintable()), None) if is_exact else None
         self._space_after_added = control is not None and self._comes_back(f"{control}a").startswith(b" ")
         self._doubles_space = control is not None and self._comes_back(f"{control} a").startswith(b"  ")
 
@@ -89,13 +91,42 @@ class Tokenizer:
 
         With `most`, it gives only the first that many tokens, and reads little more of the text than they cover.
         """
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a str, not {type(text).__name__}")
+        _check_text(text)
         protect = (lambda text: self._spaced(escape(text))) if special else self._quoter.quote
-        tokens = self._first_tokens(text, protect, self.adds_bos if bos is None else bos, most)
+        tokens = self._with_one_bos(self._first_tokens(text, protect, most), self.adds_bos if bos is None else bos)
         if self.eos is not None and (self.adds_eos if eos is None else eos):
             tokens.append(self.eos)
         return tokens[:most]
+
+    def encode_cut(self, text: str, most: int) -> list[int]:
+        """As `encode(text)`, but a text of more than `most` tokens loses its end. The BOS and the EOS stay."""
+        frame = self._frame
+        return [*frame.head, *self._bare(text, frame.room(most)), *frame.tail]
+
+    def encode_pair(self, first: str, second: str, most: int) -> Pair:
+        """Two texts, framed as the model expects. To fit in `most` tokens, the longer loses its end first."""
+        room = self._frame.room(most, is_pair=True)
+        enough = most + 1
+        return self._frame.pair(self._bare(first, enough), self._bare(second, enough), room)
+
+    def encode_parts(self, parts: Sequence[tuple[str, bool]], most: int | None = None) -> list[int]:
+        """The parts as one text, with no BOS or EOS added. Control tokens count only in those marked True, as trusted.
+
+        `most` is as for `encode`.
+        """
+        for text, _ in parts:
+            _check_text(text)
+        runs = [("".join(text for text, _ in run), trusted) for trusted, run in groupby(parts, itemgetter(1))]
+
+        def protect(start: str) -> str:
+            protected, done = [], 0
+            for text, trusted in runs:
+                part = start[done : done + len(text)]
+                protected.append(escape(part) if trusted else self._quoter.quote(part))
+                done += len(text)
+            return self._spaced("".join(protected))
+
+        return self._first_tokens("".join(text for text, _ in runs), protect, most)[:most]
 
     def encode_chat(
         self,
@@ -123,7 +154,7 @@ class Tokenizer:
         opens_reply = not continue_final_message if add_generation_prompt is None else add_generation_prompt
         prompter = self._prompter(self._templates.source(chat_template, bool(variables.get("tools"))))
         text = prompter.prompt(messages, variables, opens_reply, continued if continue_final_message else None, clock)
-        return self._first_tokens(text, self._spaced, self.adds_bos, most)[:most]
+        return self._with_one_bos(self._first_tokens(text, self._spaced, most), self.adds_bos)[:most]
 
     def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
         """Control tokens are left out, unless `special`. Bytes that are not UTF-8 become U+FFFD."""
@@ -140,15 +171,19 @@ class Tokenizer:
         """SentencePiece models are trained with one space after a control token, written or not."""
         return self._quoter.owe_spaces(text) if self._doubles_space else text
 
-    def _first_tokens(self, text: str, protect: Callable[[str], str], bos: bool, most: int | None) -> list[int]:
+    def _bare(self, text: str, most: int) -> list[int]:
+        return self.encode(text, bos=False, eos=False, most=most)
+
+    def _first_tokens(self, text: str, protect: Callable[[str], str], most: int | None) -> list[int]:
         """All its tokens, or enough of them that the first `most` are those of the whole."""
         if most is not None and most < 0:
             raise ValueError(f"most must be at least 0, not {most}")
         enough = len(text) if most is None else most + _MARGIN
         length = _CHARACTERS_TO_TRY * enough
         while True:
-            tokens = self._with_one_bos(_split(self._backend, protect(_start(text, length))), bos)
-            if length >= len(text) or len(tokens) >= enough:
+            tokens = _split(self._backend, protect(_start(text, length)))
+            # Several BOS at the start may yet become one.
+            if length >= len(text) or len(self._with_one_bos(tokens, False)) >= enough:
                 return tokens
             length *= 2
 
@@ -158,6 +193,11 @@ class Tokenizer:
 
     def _comes_back(self, text: str) -> bytes:
         return Reader(self._vocabulary).read(_split(self._backend, text))
+
+
+def _check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a str, not {type(text).__name__}")
 
 
 def _split(backend: "tokenizers.Tokenizer", text: str) -> list[int]:

@@ -10,11 +10,15 @@ SPACE = "▁"  # as SentencePiece writes it
 _END_NAMES = (
     *("<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]", "<\uff5cend▁of▁sentence\uff5c>"),
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>"),
-    *("<EOT>", "_<EOT>", "[EOT]"),
+    *("<EOT>", "_<EOT>", "[EOT]", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
     *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
 )
 
-TURN_OPENERS = "<start_of_turn>", "<|im_start|>"  # which some files call plain text
+# Control tokens that some GGUF files call plain text. Gemma 4's are marked so only to make llama.cpp print them.
+MISLABELLED_CONTROLS = (
+    *("<start_of_turn>", "<|im_start|>"),
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'),
+)
 
 # Byte-level BPE spells a byte that is visible in Latin-1 as itself, and the others in order from U+0100.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -25,8 +29,10 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 def end_tokens(find: Callable[[str], int | None], controls: Set[int]) -> set[int]:
-    """The tokens whose names say that they end a text, a turn or a message."""
+    """The tokens whose names say that they end a text or a reply."""
     ends = {token for name in _END_NAMES if (token := find(name)) is not None}
+    if find("<|return|>") is not None and find("<|call|>") is not None:
+        ends -= {find("<|end|>")}  # gpt-oss: it ends one message of a reply, such as the reasoning
     # Qwen and Gemma have this one as a plain HTML tag.
     return ends | {token for token in controls & {find("</s>")} if token is not None}
 
@@ -35,9 +41,10 @@ def end_tokens(find: Callable[[str], int | None], controls: Set[int]) -> set[int
 class Vocabulary:
     size: int
     spell: Callable[[int], str | None]  # a token as the file writes it; None for padding
-    byte_level: bool  # or else SentencePiece
+    byte_level: bool  # or else SentencePiece or WordPiece
     added: Set[int]  # found whole in text, before the rest is split
     controls: Set[int]  # the added tokens that are not text
+    subword_prefix: str | None = None  # WordPiece's, on each piece that does not start a word
     _pieces: dict[int, bytes] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def piece(self, token: int) -> bytes:
@@ -53,6 +60,8 @@ class Vocabulary:
             return _utf8(spelling)
         if self.byte_level:
             return b"".join([_LETTER_BYTES.get(letter) or _utf8(letter) for letter in spelling])
+        if spelling and (prefix := self.subword_prefix) is not None:
+            return _utf8(spelling.removeprefix(prefix) if spelling.startswith(prefix) else f" {spelling}")
         if byte := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         return _utf8(spelling.replace(SPACE, " "))
