@@ -10,41 +10,12 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import tiny_hybrids
 import tokenizers
 import torch
 import transformers
+from recipes import BOS, CONTROLS, EOS, MERGES, TEMPLATE, TOKENS, recipe, rope
 
-CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-# Each word is merged from the left. "Ġ" is a space, "Ċ" a newline and "Ã©" the two bytes of "é".
-WORDS = "Ġthe Ġand Ġof Ġto Ġis Ġworld Hello user assistant system ing ĠĠ ĊĊ Ã© 12"
-MERGES = list(dict.fromkeys((word[:i], word[i]) for word in WORDS.split() for i in range(1, len(word))))
-TOKENS = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES), *CONTROLS]
-BOS, EOS = TOKENS.index("<|endoftext|>"), TOKENS.index("<|im_end|>")
-
-
-def rope(kind="default", base=5000.0, **settings):
-    return {"rope_type": kind, "rope_theta": base, **settings}
-
-
-COMMON = {
-    "vocab_size": len(TOKENS),
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "rms_norm_eps": 0.02,  # a realistic one could be ignored unnoticed
-    "rope_parameters": rope(),
-    "tie_word_embeddings": False,
-    "bos_token_id": BOS,
-    "eos_token_id": EOS,
-    "pad_token_id": None,
-}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "head_dim": 32}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.18, "residual_multiplier": 0.6, "logits_scaling": 2.5}
@@ -65,12 +36,6 @@ QWEN35 = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }
-
-
-def recipe(model_type, **settings):
-    return {"model_type": model_type, **COMMON, **settings}
-
-
 VARIANTS = {
     "llama": recipe("llama", hidden_size=128, intermediate_size=96, num_hidden_layers=3),
     "llama_tied": recipe("llama", hidden_size=96, tie_word_embeddings=True, attention_bias=True),  # heads of 24
@@ -121,6 +86,8 @@ VARIANTS = {
 # It refuses a dense layer among mixtures, and llama.cpp takes DeltaNet's keys and values to have one size.
 _NOT_IN_GGUF = "mistral", "qwen2_window", "qwen3moe_mixed", "gemma3_scalar", "qwen35_uneven"
 IN_GGUF = [name for name in VARIANTS if name not in _NOT_IN_GGUF]
+# The GGUF files of these come only from the real converter, in checks/converted_models.py.
+VARIANTS |= tiny_hybrids.VARIANTS
 
 # Changes to a variant's GGUF settings, for the engine and for PyTorch alike. None removes one.
 HARMLESS = [

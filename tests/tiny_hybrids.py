@@ -1,0 +1,3 @@
+"""Recipes for tiny models with recurrent layers."""
+
+VARIANTS = {}
