@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from lanewise.compiler.targets import choose_target
-from lanewise.kernels.router import choose_experts
+from lanewise.kernels.router import Routing, choose_experts
 from lanewise.runtime import Plan, Step, address
 
 
@@ -10,7 +10,15 @@ def choose(logits, k):
     tokens, experts = logits.shape
     ids, weights = np.empty((tokens, k), np.int64), np.empty((tokens, k), np.float32)
     places = {"logits": address(logits), "ids": address(ids), "weights": address(weights)}
-    Plan([Step(choose_experts.bind(choose_target(), experts, False, k=k, **places), tokens, 1)]).run(1)
+    Plan(
+        [
+            Step(
+                choose_experts.bind(choose_target(), Routing(experts, False), biases=0, scale=1, k=k, **places),
+                tokens,
+                1,
+            )
+        ]
+    ).run(1)
     return ids, weights
 
 

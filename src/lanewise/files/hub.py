@@ -13,6 +13,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from lanewise.files.choosing import ADAPTER, CONFIG, choose, is_gguf, with_weights
+from lanewise.files.configs import model_type
 from lanewise.files.errors import ModelFileError
 from lanewise.files.folders import files_in, locate
 from lanewise.files.hub_cache import CachedRepo
@@ -70,9 +71,7 @@ def _architecture(name: HubName, commit: str, file: str) -> str | None:
 def _model_type(name: HubName, files: list[str], config: dict[str, Any]) -> Any:
     if ADAPTER in files:
         raise ModelFileError(f"{name.repo} has an {ADAPTER}, and lanewise applies no adapter: merge it into the model")
-    if config.get("quantization_config"):
-        raise ModelFileError(f"{name.repo} has a quantization_config: use the unquantised model, or a GGUF file of it")
-    return config.get("model_type")
+    return model_type(config, name.repo)
 
 
 @contextmanager

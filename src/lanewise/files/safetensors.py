@@ -11,7 +11,7 @@ from lanewise.files.json import read_json
 from lanewise.files.mapping import map_file
 from lanewise.files.stored import Stored, without_repeats
 
-_ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2}
+_ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "I64": 8}  # the integers are never weights as they stand
 _MAX_DIMENSIONS = 8
 
 
@@ -37,7 +37,7 @@ def _read_file(path: Path) -> list[Stored]:
     rest = np.frombuffer(data, np.uint8)[8 + int.from_bytes(data[:8], "little") :]  # the tensors, with no gaps
     for name, format, shape in entries:
         if format not in _ITEM_SIZES:
-            raise ModelFileError(f"the tensor {name!r} of {path} is {format}, and not {' or '.join(_ITEM_SIZES)}")
+            raise ModelFileError(f"the tensor {name!r} of {path} is {format}, and not F32, F16 or BF16")
         if len(shape) > _MAX_DIMENSIONS:
             raise ModelFileError(f"the tensor {name!r} of {path} has {len(shape):,} dimensions")
         size = prod(shape) * _ITEM_SIZES[format]

@@ -1,14 +1,31 @@
 """A tensor in any kind of model file."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.files.errors import ModelFileError
+from lanewise.files.mapping import read
 
 _Key = TypeVar("_Key")
+
+
+@dataclass(frozen=True, eq=False)
+class Derived(Sequence[NDArray[np.uint8]]):
+    """Parts that no file has as they are. Each is made when it is asked for, so that a model is never held twice."""
+
+    length: int
+    make: Callable[[int], NDArray[Any]]  # gives `[rows, anything]`
+    origin: NDArray[np.uint8]  # a view of what the first is made from
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.ascontiguousarray(self.make(range(self.length)[index])).view(np.uint8)
 
 
 class Stored(NamedTuple):
@@ -22,6 +39,30 @@ class Stored(NamedTuple):
         """`raw` is `[..., row_bytes]`."""
         parts: Any = raw if raw.ndim == 3 and raw.size else [np.atleast_2d(raw)]  # a list could dwarf the file
         return Stored(name, format, shape, parts)
+
+    @property
+    def origin(self) -> NDArray[np.uint8]:
+        """Where it starts in its file."""
+        return self.parts.origin if isinstance(self.parts, Derived) else self.parts[0]
+
+    def derive(
+        self, shape: tuple[int, ...], convert: Callable[[NDArray[np.uint8]], NDArray[Any]], format: str | None = None
+    ) -> "Stored":
+        """Another tensor, each part of which is made from the bytes of this one's."""
+        parts = Derived(len(self.parts), lambda index: convert(read(self.parts[index])), self.origin)
+        return Stored(self.name, format or self.format, shape, parts)
+
+    def rows(self, start: int, stop: int) -> "Stored":
+        """Some of a matrix's, or of each matrix's in a stack."""
+        shape = (*self.shape[:-2], stop - start, self.shape[-1])
+        if isinstance(self.parts, Derived):
+            return self.derive(shape, lambda part: part[start:stop])
+        return self._replace(shape=shape, parts=[part[start:stop] for part in self.parts])
+
+    def require_shape(self, *shape: int) -> "Stored":
+        if self.shape != shape:
+            raise ModelFileError(f"its tensor {self.name!r} has shape {self.shape}, and its settings imply {shape}")
+        return self
 
 
 def without_repeats(pairs: Iterable[tuple[_Key, Stored]]) -> dict[_Key, Stored]:

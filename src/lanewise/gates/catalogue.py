@@ -23,7 +23,7 @@ from lanewise.kernels.panels.layout import LAYOUTS, BlockLayout, find_layout
 from lanewise.kernels.peak import peak_weights
 from lanewise.kernels.projection import prepare, project
 from lanewise.kernels.quantize import QUANTIZERS, quantize
-from lanewise.kernels.router import choose_experts
+from lanewise.kernels.router import Routing, choose_experts
 from lanewise.kernels.rows import add_scaled, embed, gate_rows, gather, normalize, soft_cap
 from lanewise.kernels.sampling import sample, score
 from lanewise.ops.precisions import precisions_of
@@ -73,7 +73,7 @@ def kernels(target: Target, format: Format, layout_name: str) -> Iterator[tuple[
 def engine_kernels() -> Iterator[tuple[Kernel, tuple[Hashable, ...]]]:
     """Those that whole models add, at sizes that have both whole vectors and a remainder."""
     heads = Heads(queries=4, keys=2, size=74)
-    yield from ((project, (Epilogue(True, "gelu", True), 8, 2)), (mix, (True,)), (choose_experts, (37, True)))
+    yield from ((project, (Epilogue(True, "gelu", True), 8, 2)), (mix, (True,)), (choose_experts, (Routing(37, True),)))
     yield from ((kernel, (heads,)) for kernel in (attend, merge_segments))
     plain, gated = Preparation(74, True, False, False), Preparation(38, False, True, True)
     yield from ((store_heads, (heads, plain)), (store_heads, (heads, gated)), (gate_heads, (heads, gated)))

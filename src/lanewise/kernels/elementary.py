@@ -7,6 +7,8 @@ from lanewise.compiler import F32, I32, Target, Value, constant, maximum, minimu
 ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer, ties to even, in a float32's low bits
 _LOG_2_HIGH = 355 / 512  # so short that its product with any exponent is exact
 HALF_INFINITY, HALF_NAN = 0x7C00, 0x7E00  # as the bits of a float16
+SWIGLU_LIMIT = 7.0
+_LOG_TAIL = -1.0000051, -1.15098226, -0.45962007, -0.0521316751, 0.00719438903, -0.000487629879  # a fit, in base 2
 NEGLIGIBLE = -72.0  # weights below this power of two are dropped, which keeps slow subnormal numbers out of sums
 
 
@@ -56,7 +58,7 @@ def softplus(x: Value) -> Value:
     square, series = ratio * ratio, constant(x.type, 0)
     for order in range(15, 0, -2):
         series = series * square + 2 / order
-    return maximum(constant(x.type, 0), x) + series * ratio
+    return relu(x) + series * ratio
 
 
 def gelu(x: Value) -> Value:
@@ -64,12 +66,29 @@ def gelu(x: Value) -> Value:
     return x / (exp(x * (x * x * 0.044715 + 1.0) * (-2 * sqrt(2 / pi))) + 1.0)
 
 
+def gelu_erf(target: Target, x: Value) -> Value:
+    """The exact form, within 6e-7: `max(x, 0) - |x| * tail(|x|)`, with a polynomial for the tail's logarithm."""
+    size = minimum(maximum(x, -x), 16.0)
+    series = constant(x.type, _LOG_TAIL[-1])
+    for coefficient in _LOG_TAIL[-2::-1]:
+        series = target.fma(series, size, constant(x.type, coefficient))
+    return relu(x) - size * softmax_weight(target, series)
+
+
+def relu(x: Value) -> Value:
+    return maximum(constant(x.type, 0), x)  # which keeps a NaN
+
+
+def clamped_swiglu(gate: Value, up: Value) -> Value:
+    """gpt-oss's."""
+    limit = constant(gate.type, SWIGLU_LIMIT)
+    gate, up = minimum(limit, gate), maximum(-limit, minimum(limit, up))
+    return gate / (exp(gate * -1.702) + 1.0) * (up + 1.0)
+
+
 def tanh(x: Value) -> Value:
     """Its error is absolute, about 1e-7."""
     return 1.0 - 2.0 / (exp(x * 2.0) + 1.0) + x * 0.0  # the last term keeps a NaN
-
-
-ACTIVATIONS = {"silu": silu, "gelu": gelu}
 
 
 def two_to_the_whole(shifted: Value) -> Value:

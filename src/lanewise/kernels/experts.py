@@ -26,7 +26,7 @@ from lanewise.compiler import (
     when,
 )
 from lanewise.kernels.activations.int8 import round_to_int8
-from lanewise.kernels.epilogue import Epilogue, multiply_with_epilogue
+from lanewise.kernels.epilogue import Bias, Epilogue, multiply_with_epilogue
 from lanewise.kernels.multiply import MAX_TOKENS, Product
 from lanewise.kernels.multiply.call import Output
 from lanewise.kernels.rows import copy_row
@@ -56,6 +56,12 @@ class Experts(Struct):
     kernels: Pointer  # the `multiply` for each count of slots
     records: Pointer
     slot_size: Value  # of the records
+    biases: Pointer
+    expert_stride: Value  # of the biases
+    slot_stride: Value
+
+    def bias(self, tile: Tile) -> Bias:
+        return Bias(self.biases + (tile.expert * self.expert_stride + tile.first * self.slot_stride), self.slot_stride)
 
     def product(self, tile: Tile) -> Product:
         expert, kernel = Expert.load(self.table, tile.expert), (self.kernels + WORD * tile.slots).load_pointer()
@@ -192,10 +198,11 @@ def multiply_tiles(
     """An item is a `group` of panels. Writes a row for each sorted slot. `rest` has `Experts` for each product."""
     panels = (rows + target.lanes - 1) // target.lanes
     for tile, first, stop in _by_tile(begin, end, tiles, most_tiles, (panels + group - 1) // group, nodes):
-        products = [Experts.load(rest, side).product(tile) for side in range(epilogue.products)]
+        stacks = [Experts.load(rest, side) for side in range(epilogue.products)]
+        products, biases = [each.product(tile) for each in stacks], [each.bias(tile) for each in stacks]
         output = Output(out + tile.first * rows * 4, rows * 4, constant(I64, 0), rows)
         wanted = first * group, minimum(stop * group, panels)
-        multiply_with_epilogue(target, epilogue, products, wanted, tile.slots, output)
+        multiply_with_epilogue(target, epilogue, products, wanted, tile.slots, output, biases)
 
 
 @Kernel

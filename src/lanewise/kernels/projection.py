@@ -22,7 +22,7 @@ from lanewise.compiler import (
     when,
 )
 from lanewise.kernels.activations.fixed import cut_into_planes
-from lanewise.kernels.epilogue import Epilogue, Residual, multiply_with_epilogue
+from lanewise.kernels.epilogue import Bias, Epilogue, Residual, multiply_with_epilogue
 from lanewise.kernels.multiply import MAX_TOKENS, Product
 from lanewise.kernels.multiply.call import Output
 
@@ -73,6 +73,7 @@ class Factor(Struct):
     """A `Product` follows it, with the records of the first tile."""
 
     bias: Pointer
+    bias_stride: Value
     token_size: Value  # of the records
 
 
@@ -125,5 +126,6 @@ def project(
                     ]
                     offset = token * out_stride + 4 * section.column
                     output = Output(out + offset, out_stride, section.first_row, section.rows)
-                    biases, added = [factor.bias for factor in factors], Residual(residual + offset, residual_scale)
+                    biases = [Bias(each.bias + token * each.bias_stride, each.bias_stride) for each in factors]
+                    added = Residual(residual + offset, residual_scale)
                     multiply_with_epilogue(target, epilogue, products, panels, length, output, biases, added)

@@ -1,12 +1,14 @@
 """Chooses each token's experts."""
 
-from math import e, log2
+from math import e, inf, log2
+from typing import NamedTuple
 
 from lanewise.compiler import (
     F32,
     I32,
     I64,
     Array,
+    Float,
     Kernel,
     Pointer,
     Target,
@@ -15,55 +17,118 @@ from lanewise.compiler import (
     constant,
     loop,
     maximum,
+    minimum,
     select,
+    when,
 )
-from lanewise.kernels.across import WIDTH, largest
-from lanewise.kernels.rows import exponentiate_row
+from lanewise.kernels.across import WIDTH, add_lanes, largest
+from lanewise.kernels.elementary import sigmoid
+from lanewise.kernels.rows import copy_row, exponentiate_row
 
-_TAKEN = -1  # as the bits of a weight
+_TAKEN = -(1 << 31)  # as a key
 
 
-def _likeliest(weights: Array, vectors: int, experts: int) -> Value:
-    """Weights are ordered as their bits are, and then by the lower id. If all are negative, it is the last."""
-    peaks, from_last = Variable(constant(I32[WIDTH], 0)), Variable(constant(I32[WIDTH], 0))
-    for index in loop(vectors):
-        peaks.value = maximum(weights[index], peaks.value)
+class Routing(NamedTuple):
+    experts: int
+    among_chosen: bool  # whether the weights of a token's experts add up to 1
+    is_sigmoid: bool = False  # or else a softmax
+    biased: bool = False  # in the choice, and not in the weights
+    groups: int = 1
+    groups_used: int = 1
+
+    @property
+    def vectors(self) -> int:
+        return -(-self.experts // WIDTH)
+
+
+def _key(x: Value) -> Value:
+    """An integer that is ordered as the float is."""
+    bits = x.view(I32)
+    return bits ^ bits >> 31 & 0x7FFFFFFF
+
+
+def _likeliest(keys: Array, routing: Routing) -> Value:
+    """Of those with the largest key, the one with the lowest id."""
+    peaks, from_last = Variable(constant(I32[WIDTH], _TAKEN)), Variable(constant(I32[WIDTH], 0))
+    last = routing.experts - 1
+    for index in loop(routing.vectors):
+        peaks.value = maximum(keys[index], peaks.value)
     peak = largest(peaks.value)
-    for index in loop(vectors):
-        distances = constant(I32, range(experts - 1, experts - 1 - WIDTH, -1)) - (index * WIDTH).to(I32)
-        from_last.value = maximum(select(weights[index].equals(peak), distances, 0), from_last.value)
-    return experts - 1 - largest(from_last.value).to(I64)
+    for index in loop(routing.vectors):
+        distances = constant(I32, range(last, last - WIDTH, -1)) - (index * WIDTH).to(I32)
+        from_last.value = maximum(select(keys[index].equals(peak), distances, 0), from_last.value)
+    return last - largest(from_last.value).to(I64)
+
+
+def _score(target: Target, routing: Routing, logits: Pointer, scores: Array) -> Value:
+    """Returns what they are to be divided by, which is NaN if any logit is."""
+    scores[routing.vectors - 1] = 0
+    if not routing.is_sigmoid:
+        return exponentiate_row(target, routing.experts, logits, log2(e), scores.start)[1].to(F32)
+    copy_row(routing.experts, logits, scores.start)
+    total = Variable(constant(F32[WIDTH], 0))
+    for index in loop(routing.vectors):
+        scores[index] = sigmoid(scores[index])
+        total.value += scores[index]
+    return add_lanes(total.value) * 0.0 + 1.0
+
+
+def _close_worst_groups(routing: Routing, merits: Array, keys: Array) -> None:
+    """A group is as good as its best expert, or with sigmoids, as its best two."""
+    size, ranks = routing.experts // routing.groups, Array(F32, routing.groups)
+    for group in loop(routing.groups):
+        best, second = Variable(constant(F32, -inf)), Variable(constant(F32, -inf))
+        for expert in loop(group * size, (group + 1) * size):
+            second.value = maximum(minimum(merits[expert], best.value), second.value)
+            best.value = maximum(merits[expert], best.value)
+        ranks[group] = best.value + second.value if routing.is_sigmoid and size > 1 else best.value
+    for group in loop(routing.groups):
+        ahead = Variable(constant(I64, 0))
+        for other in loop(routing.groups):
+            is_ahead = (ranks[other] > ranks[group]) | (ranks[other].equals(ranks[group]) & (other < group))
+            ahead.value += is_ahead.to(I64)
+        with when(ahead.value >= routing.groups_used):
+            for expert in loop(group * size, (group + 1) * size):
+                keys[expert] = _TAKEN
 
 
 @Kernel
 def choose_experts(
     target: Target,
-    experts: int,
-    among_chosen: bool,
+    routing: Routing,
     *,
     begin: Value,
     end: Value,
     logits: Pointer,
+    biases: Pointer,
+    scale: Float,
     k: Value,
     ids: Pointer,
     weights: Pointer,
 ) -> None:
-    """An item is a token. The `k` likeliest, best first, with their share of a softmax.
+    """An item is a token. The `k` likeliest, best first, with their weights. `biases` is read in whole vectors.
 
-    The softmax is `among_chosen`, or else over all the experts. The ids are in range even if a logit is NaN.
+    The ids are in range even if a logit is NaN.
     """
-    vectors = -(-experts // WIDTH)
-    own = Array(I32[WIDTH], vectors)
+    experts, vectors = routing.experts, routing.vectors
+    scores, merits, keys = (Array(type[WIDTH], vectors) for type in (F32, F32, I32))
+    score_of, key_of = Array(F32, 0, scores.start), Array(I32, 0, keys.start)
     for token in loop(begin, end):
-        own[vectors - 1] = _TAKEN
-        _, total = exponentiate_row(target, experts, logits + token * 4 * experts, log2(e), own.start)
-        bits, shares = Array(I32, 0, own.start), Array(F32, 0, weights + token * 4 * k)
-        chosen = Variable(constant(F32, 0))
+        total = _score(target, routing, logits + token * 4 * experts, scores)
+        for index in loop(vectors):
+            merit = scores[index] / total + Array(F32[WIDTH], 0, biases)[index] if routing.biased else scores[index]
+            merits[index], keys[index] = merit, _key(merit)
+        for spare in range(experts, vectors * WIDTH):
+            key_of[spare] = _TAKEN
+        if routing.groups_used < routing.groups:
+            _close_worst_groups(routing, Array(F32, 0, merits.start), key_of)
+        shares, chosen = Array(F32, 0, weights + token * 4 * k), Variable(constant(F32, 0))
         for slot in loop(k):
-            expert = _likeliest(own, vectors, experts)
-            Array(I64, 0, ids)[token * k + slot], shares[slot] = expert, bits[expert].view(F32)
+            expert = _likeliest(keys, routing)
+            Array(I64, 0, ids)[token * k + slot], shares[slot] = expert, score_of[expert]
             chosen.value += shares[slot]
-            bits[expert] = _TAKEN
-        whole = chosen.value + total.to(F32) * 0.0 if among_chosen else total.to(F32)  # a NaN anywhere spoils it
+            key_of[expert] = _TAKEN
+        # Sigmoids can all be zero, and a NaN anywhere is to spoil the weights.
+        whole = chosen.value + (total * 0.0 + 1e-20) if routing.among_chosen else total
         for slot in loop(k):
-            shares[slot] /= whole
+            shares[slot] = shares[slot] / whole * scale

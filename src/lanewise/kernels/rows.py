@@ -88,6 +88,43 @@ def add_scaled(
 
 
 @Kernel
+def scale_rows(target: Target, size: int, *, begin: Value, end: Value, x: Pointer, scale: Float, out: Pointer) -> None:
+    for row in loop(begin, end):
+        for first, length in pieces(size, WIDTH):
+            place = row * size + first
+            (out + 4 * place).store(_load(x, place, length) * scale)
+
+
+@Kernel
+def multiply_rows(target: Target, size: int, *, begin: Value, end: Value, x: Pointer, y: Pointer, out: Pointer) -> None:
+    for row in loop(begin, end):
+        for first, length in pieces(size, WIDTH):
+            place = row * size + first
+            (out + 4 * place).store(_load(x, place, length) * _load(y, place, length))
+
+
+@Kernel
+def copy_columns(
+    target: Target,
+    size: int,
+    *,
+    begin: Value,
+    end: Value,
+    runs: Value,
+    x: Pointer,
+    x_size: Value,
+    x_step: Value,
+    out: Pointer,
+    out_size: Value,
+    out_step: Value,
+) -> None:
+    """Some `runs` of `size` floats from each row. Sizes of rows, and steps from run to run, are in floats."""
+    for row in loop(begin, end):
+        for run in loop(runs):
+            copy_row(size, x + 4 * (row * x_size + run * x_step), out + 4 * (row * out_size + run * out_step))
+
+
+@Kernel
 def gate_rows(
     target: Target, size: int, *, begin: Value, end: Value, x: Pointer, weight: Pointer, term: Pointer, out: Pointer
 ) -> None:

@@ -12,6 +12,8 @@ class Token(Struct):
     position: Value
     row: Value  # its place among all the tokens of the pass
     page_table: Pointer  # its sequence's
+    last: Value  # the last position that it may see: its own, unless it looks both ways
+    type: Value  # which text of a pair it is in
 
 
 class Span(Struct):

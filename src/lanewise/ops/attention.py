@@ -1,6 +1,7 @@
 """Records attention, and chooses for each batch how threads share it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lanewise.compiler import Target
 from lanewise.kernels.attention.attend import SEGMENT, attend, merge_segments
@@ -13,12 +14,26 @@ _SHARES_FOR_A_THREAD = 4  # with fewer, contexts are split
 _ROOM, _ROOM_FOR_A_THREAD = 64 << 20, 4 << 20  # the segments' partial results may take whichever is more
 
 
+class Scores(NamedTuple):
+    """Which of them count, and how. They are powers of two, not of e."""
+
+    window: int
+    is_causal: bool
+    cap: float  # or 0 for none
+    sinks: int  # the address of one more for each head, or 0
+
+    @property
+    def span(self) -> int:
+        """The most positions that a query sees."""
+        return self.window if self.is_causal else 2 * self.window - 1
+
+
 def record_attention(
     recording: Recording,
     target: Target,
     heads: Heads,
     cache_slot: Sequence[Argument],
-    window: int,
+    scores: Scores,
     tokens: Input,
     count: Count,
     context: Count,
@@ -27,16 +42,18 @@ def record_attention(
 ) -> None:
     """For the `count` tokens of a table, none of which lies past `context`."""
     threads = recording.threads
-    segments = derive(min, derive(divide_up, context, SEGMENT), divide_up(window - 1, SEGMENT) + 1)
+    segments = derive(min, derive(divide_up, context, SEGMENT), divide_up(scores.span - 1, SEGMENT) + 1)
     most_queries = (_SHARES_FOR_A_THREAD * threads if threads > 1 else 0) * QUERIES_TOGETHER
     room = max(_ROOM, _ROOM_FOR_A_THREAD * threads)
     capacity = min(most_queries * value_at(segments, recording.largest), room // partial_size(heads))
     splits = derive(_splits, heads, threads, capacity, count, segments)
-    shared = {"tokens": tokens, "window": window, "splits": splits, "out": out}
+    shared = {"tokens": tokens, "sinks": scores.sinks, "window": scores.window, "splits": splits, "out": out}
     with recording.temporary():
         partials = recording.room(capacity * partial_size(heads))
-        call = attend.bind(target, heads, count=count, queries=queries, partials=partials, rest=cache_slot, **shared)
-        positions = derive(min, context, window + PAGE) // splits
+        call = attend.bind(
+            target, heads, scores.cap, count=count, queries=queries, partials=partials, rest=cache_slot, **shared
+        )
+        positions = derive(min, context, scores.span + PAGE) // splits
         together = derive(_together, heads, threads, count, splits)
         recording.add(Step(call, count * splits * heads.queries, positions * (8 * heads.size), together))
         call = merge_segments.bind(target, heads, partials=partials, **shared)

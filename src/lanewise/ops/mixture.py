@@ -1,12 +1,14 @@
 """Records a mixture of experts."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise.compiler import WORD, Target
+from lanewise.compiler import CACHE_LINE, WORD, Target
 from lanewise.kernels import experts
 from lanewise.kernels.epilogue import Epilogue
 from lanewise.kernels.multiply import MAX_TOKENS
@@ -16,6 +18,17 @@ from lanewise.ops.precisions import Precision, choose_precision
 from lanewise.ops.projection import Residual, record_preparation
 from lanewise.ops.stack import Stack
 from lanewise.runtime import Argument, Count, Input, Recording, Step, address, as_words, derive, divide_up, value_at
+
+_Prepare = Callable[[Panels, Precision], Input]
+
+
+class _Biases(NamedTuple):
+    biases: Argument
+    expert_stride: int
+    slot_stride: int
+
+
+_NO_BIASES = _Biases(0, 0, 0)
 
 
 def record_mixture(
@@ -28,16 +41,22 @@ def record_mixture(
     weights: Input,
     out: Input,
     residual: Residual | None = None,
+    activation: str = "silu",
 ) -> None:
-    """`stacks` are the gates, the ups and the downs. `ids` and `weights` have `k` entries for each token."""
-    down = stacks[2].matrices[0]
+    """`stacks` are the gates, the ups and the downs, or only the last one or two of those.
+
+    `ids` and `weights` have `k` entries for each token.
+    """
+    down = stacks[-1].matrices[0]
     with recording.temporary():
         slots = _Slots(recording, stacks[0], tokens, k, ids)
-        hidden = slots.multiply(stacks[:2], partial(slots.prepare_tokens, x))
+        prepare = partial(slots.prepare_tokens, x)
+        if len(stacks) > 1:
+            prepare = partial(slots.prepare_slots, slots.multiply(stacks[:-1], prepare, activation))
         call = experts.mix.bind(
             down.target,
             residual is not None,
-            results=slots.multiply(stacks[2:], partial(slots.prepare_slots, hidden)),
+            results=slots.multiply(stacks[-1:], prepare),
             places=slots.places,
             weights=weights,
             slots_in_token=k,
@@ -73,20 +92,22 @@ class _Slots:
         )
         recording.add(Step(call, derive(min, tokens, 1), self.count * 64 + 32 * len(stack.matrices)))
 
-    def multiply(self, stacks: Sequence[Stack], prepare: Callable[[Panels, Precision], Input]) -> Input:
+    def multiply(self, stacks: Sequence[Stack], prepare: _Prepare, activation: str | None = None) -> Input:
         """By one stack, or by gates and ups. `prepare` gives the sorted slots' records."""
         recording, w = self._recording, stacks[0].matrices[0]
         out = recording.room(self.count * 4 * w.rows)
         with recording.temporary():
             precisions = [choose_precision(stack.matrices[0]) for stack in stacks]
             records = {each: prepare(w, each) for each in dict.fromkeys(precisions)}
+            is_biased = any(stack.adds for stack in stacks)
             described = [
-                self._describe(stack, each, records[each]) for stack, each in zip(stacks, precisions, strict=True)
+                self._describe(stack, each, records[each], self._biases(stack, prepare) if is_biased else _NO_BIASES)
+                for stack, each in zip(stacks, precisions, strict=True)
             ]
             group = max(each.panels_together for each in precisions)
             call = experts.multiply_tiles.bind(
                 self._target,
-                Epilogue(activation="silu" if len(stacks) == 2 else None),
+                Epilogue(is_biased, activation, gated=len(stacks) == 2),
                 tiles=self._tiles,
                 most_tiles=self._most_tiles,
                 group=group,
@@ -98,6 +119,16 @@ class _Slots:
             size = group * sum(stack.matrices[0].panel_size for stack in stacks)
             recording.add(Step(call, self._most_tiles * divide_up(w.count, group), (self._in_tile + 1) * size))
         return out
+
+    def _biases(self, stack: Stack, prepare: _Prepare) -> _Biases:
+        size = 4 * stack.matrices[0].rows
+        if stack.adapter:
+            a, b = stack.adapter
+            low_rank = partial(self.prepare_slots, self.multiply([a], prepare))
+            return _Biases(self.multiply([replace(b, biases=stack.biases)], low_rank), 0, size)
+        if stack.biases is None:
+            return _Biases(self._recording.constant(np.zeros(size + CACHE_LINE, np.uint8)), 0, 0)
+        return _Biases(address(stack.biases), size, 0)
 
     def prepare_tokens(self, x: Input, w: Panels, precision: Precision) -> Input:
         """From a row for each token, which is rounded once for all its slots."""
@@ -129,7 +160,7 @@ class _Slots:
         self._recording.add(Step(call, self._most_tiles * blocks, self._in_tile * work))
         return records
 
-    def _describe(self, stack: Stack, precision: Precision, records: Input) -> list[Argument]:
+    def _describe(self, stack: Stack, precision: Precision, records: Input, biases: _Biases) -> list[Argument]:
         w = stack.matrices[0]
         return experts.Experts.words(
             table=self._recording.constant(stack.table),
@@ -137,6 +168,7 @@ class _Slots:
             kernels=derive(_multipliers, precision, w.target, w.layout, derive(min, self._token_count, MAX_TOKENS)),
             records=records,
             slot_size=precision.token_size(w.cols),
+            **biases._asdict(),
         )
 
 

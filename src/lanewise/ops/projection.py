@@ -19,7 +19,8 @@ class Factor(NamedTuple):
     w: Panels
     precision: Precision
     scale: float = 1.0  # of its results
-    bias: int = 0  # an address, with a vector to spare at its end
+    bias: int | Input = 0  # an address, with a vector to spare at its end
+    bias_stride: int = 0  # where each token has its own
 
 
 class Section(NamedTuple):
@@ -65,7 +66,7 @@ def record_projection(
             column += len(rows)
         call = kernels.project.bind(
             w.target,
-            Epilogue(bool(factors[0].bias), activation, residual is not None),
+            Epilogue(bool(factors[0].bias), activation, residual is not None, gated=len(sections[0].factors) == 2),
             group,
             recording.nodes,
             tokens=tokens,
@@ -117,7 +118,9 @@ def _describe(factor: Factor, records: Input, tokens: Count, tiles: Count) -> li
     count = derive(_if_one_tile, tokens, tiles, precision.tile)
     kernel = derive(Precision.multiplier, precision, w.target, w.layout, count)
     return [
-        *kernels.Factor.words(bias=factor.bias, token_size=precision.token_size(w.cols)),
+        *kernels.Factor.words(
+            bias=factor.bias, bias_stride=factor.bias_stride, token_size=precision.token_size(w.cols)
+        ),
         *Product.words(kernel=kernel, body=w.body, aside=w.aside, blocks=w.blocks, scale=factor.scale, records=records),
     ]
 

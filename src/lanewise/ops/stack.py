@@ -1,12 +1,13 @@
 """`Stack`: one matrix or a layer's experts, with a factor for each one's results."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lanewise.kernels.across import WIDTH
 from lanewise.kernels.experts import Expert
 from lanewise.ops.panels import Panels
 from lanewise.runtime import as_words
@@ -18,10 +19,20 @@ class Stack:
 
     matrices: Sequence[Panels]
     scales: Sequence[float]
+    biases: NDArray[np.float32] | None = None  # a row for each matrix, end to end, and then a vector to spare
+    adapter: "tuple[Stack, Stack] | None" = None  # LoRA's A and B: their product with the input is added
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return len(self.matrices), self.matrices[0].rows, self.matrices[0].cols
+
+    def with_biases(self, biases: NDArray[np.float32]) -> "Stack":
+        return replace(self, biases=np.pad(biases.ravel(), (0, WIDTH)))
+
+    @property
+    def adds(self) -> bool:
+        """Whether its products have a term added."""
+        return self.biases is not None or self.adapter is not None
 
     @cached_property
     def key(self) -> tuple[int, bytes]:

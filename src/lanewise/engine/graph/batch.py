@@ -6,7 +6,7 @@ from lanewise.engine.state.sequence import SequenceState
 from lanewise.kernels.sampling import Draw
 from lanewise.kernels.tokens import Span, Token
 
-_token = Token.layout("id", "position", "row", "page_table").pack
+_token = Token.layout("id", "position", "row", "page_table", "last", "type").pack
 _span = Span.layout("first", "count", "settled", "replay", "source", "destination").pack
 draw = Draw.layout("settings", "history", "length", "token", "mask").pack
 
@@ -24,7 +24,7 @@ class Batch:
         tokens, first, table = self.tokens, len(self.tokens), state.page_table.buffer_info()[0]
         to_position = state.length - first
         for row, id in enumerate(ids, first):
-            tokens.append(_token(id, row + to_position, row, table))
+            tokens.append(_token(id, row + to_position, row, table, row + to_position, 0))
         if draws:
             self.outputs += tokens[-len(draws) :]
             self.draws += draws

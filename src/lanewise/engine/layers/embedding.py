@@ -18,7 +18,7 @@ class Embedding(Rows):
     table: Weight
 
     def record(self, run: Recorder, out: Input) -> None:
-        w, _, scale, _ = self.table.factor
+        w, scale = self.table.factor.w, self.table.factor.scale
         kernel = dequantize.address(w.target, w.layout)
         run.for_each_row(
             kernels.embed, self.size, 8, tokens=run.tokens, kernel=kernel, **w.operand, scale=scale, out=out

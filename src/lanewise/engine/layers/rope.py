@@ -48,6 +48,9 @@ class Rope:
         return self._blended(factor, [(pair - low) / max(high - low, 0.001) for pair in range(pairs)])
 
 
+NO_ROPE = Rope(())
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Rotations(Rows):
     """Each pair's cosine, and then each sine."""
@@ -62,7 +65,9 @@ class Rotations(Rows):
         )
 
 
-def rotations(scope: Scope, rope: Rope) -> Rows:
+def rotations(scope: Scope, rope: Rope) -> Rows | None:
     """They are worked out once, for all the layers that have this `rope`."""
+    if rope == NO_ROPE:
+        return None
     rows: Rows = scope.shared.setdefault(rope, Rotations(2 * len(rope.frequencies), rope))
     return rows

@@ -6,6 +6,9 @@ from lanewise.engine.loading.settings import MAX_COUNT, Settings
 from lanewise.engine.loading.weights import Weights
 from lanewise.files.errors import ModelFileError
 
+_SHORT_FACTORS, _LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
+_MOST_PERIODS = 4096
+
 
 def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * logarithm(max(factor, 1))
@@ -13,7 +16,7 @@ def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
 
 def _stretch(settings: Settings) -> tuple[str, float, int]:
     """The kind of scaling, its factor, and the context before it."""
-    kind = settings.choice("rope.scaling.type", "linear", "none", "yarn", "llama3")
+    kind = settings.choice("rope.scaling.type", "linear", "none", "yarn", "llama3", "longrope")
     factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1.0))
     context = settings.count("rope.scaling.original_context_length", 0, least=0)
     return kind, factor, context or settings.count("context_length")
@@ -26,14 +29,35 @@ def longest_context(settings: Settings) -> int:
     return min(max(settings.count("context_length"), stretched), MAX_COUNT)
 
 
-def scaled_rope(settings: Settings, weights: Weights, size: int) -> Rope:
+def usual_context(settings: Settings, weights: Weights) -> int:
+    """Where none is asked for. LongRoPE's long factors change every result, so they wait until they are needed."""
+    longest = longest_context(settings)
+    return min(_stretch(settings)[2], longest) if _LONG_FACTORS in weights else longest
+
+
+def query_warming(settings: Settings) -> tuple[float, int]:
+    """Llama 4's scaling of queries: its weight, and the positions in each of its periods. Both are 0 for none."""
+    if not (weight := settings.number("attention.temperature_scale", 0.0)):
+        return 0.0, 0
+    least = longest_context(settings) // _MOST_PERIODS + 1
+    return weight, settings.count("rope.scaling.original_context_length", least=least)
+
+
+def frequency_divisors(weights: Weights, name: str, size: int) -> list[float]:
+    if not ((divisors := weights.vector(name, size // 2)) > 0).all():
+        raise ModelFileError(f"its tensor {name!r} has a factor that is not positive")
+    return [float(each) for each in divisors]
+
+
+def scaled_rope(settings: Settings, weights: Weights, size: int, used_context: int = 0) -> Rope:
     base = settings.number("rope.freq_base", 1e4)
     rope, (kind, factor, context) = Rope.plain(size, base), _stretch(settings)
     magnitude = settings.number("rope.scaling.attn_factor", 1.0)
     if "rope_freqs.weight" in weights:  # how a GGUF file has Llama 3's scaling
-        if not ((divisors := weights.vector("rope_freqs.weight", size // 2)) > 0).all():
-            raise ModelFileError("its tensor 'rope_freqs.weight' has a factor that is not positive")
-        rope = rope.slowed(divisors.tolist())
+        rope = rope.slowed(frequency_divisors(weights, "rope_freqs.weight", size))
+    if _LONG_FACTORS in weights:
+        short, long = (frequency_divisors(weights, name, size) for name in (_SHORT_FACTORS, _LONG_FACTORS))
+        rope = rope.slowed(long if used_context > context else short)
     if kind == "linear":
         rope = rope.linear(factor)
     elif kind == "llama3":

@@ -14,6 +14,7 @@ from lanewise.engine.state.layout import StateLayout
 from lanewise.ops.stack import Stack
 
 MAX_BLOCKS = 1024
+_RMS_EPSILON, _EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
 
 
 def prediction_blocks(settings: Settings) -> range:
@@ -25,10 +26,14 @@ def prediction_blocks(settings: Settings) -> range:
 class Scope:
     """Those of the whole model, or of one of its blocks. They go by their GGUF names, less any prefix."""
 
-    def __init__(self, settings: Settings, weights: Weights, is_gguf: bool) -> None:
+    def __init__(self, settings: Settings, weights: Weights, is_gguf: bool, context: int = 0) -> None:
         self.settings, self.weights, self.is_gguf = settings, weights, is_gguf
         self.size = settings.count("embedding_length")
-        self.epsilon = settings.number("attention.layer_norm_rms_epsilon")
+        self.context = context  # the most tokens in a sequence
+        self.epsilon = settings.number(
+            _RMS_EPSILON if _RMS_EPSILON in settings or _EPSILON not in settings else _EPSILON
+        )
+        self.is_causal = settings.choice("attention.causal", True, False)
         self.block_count = prediction_blocks(settings).start
         self.index, self.prefix = 0, ""
         # All the scopes of a model share these.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lanewise.engine.graph.network import Graph, Network
 from lanewise.engine.layers import Scope
-from lanewise.engine.layers.scaling import longest_context
+from lanewise.engine.layers.scaling import longest_context, usual_context
 from lanewise.engine.loading.budget import Budget
 from lanewise.engine.loading.checkpoint import Checkpoint
 from lanewise.engine.loading.contents import Contents
@@ -44,15 +44,16 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
         raise ValueError(f"{source} has no tokenizer, so it has no use for {given[0]}")
     weights = Weights(checkpoint.tensors, storage)
     try:
-        graph, longest = trace(checkpoint, weights), longest_context(Settings(checkpoint.settings))
+        longest = longest_context(Settings(checkpoint.settings))
+        context = choices.context or usual_context(Settings(checkpoint.settings), weights)
+        graph = trace(checkpoint, weights, context)
         tokenizer = checkpoint.tokenizer(**text_choices) if checkpoint.tokenizer else None
     except ModelFileError as error:
         raise ModelFileError(f"cannot run {source}: {error}") from None
     if choices.context is not None and choices.context > longest:
         raise ValueError(f"context is {choices.context:,}, and {source} was made for at most {longest:,} tokens")
 
-    context = choices.context or longest
-    budget = Budget(storage, graph.layout, choices.memory, choices.context or min(longest, _USUAL_CONTEXT))
+    budget = Budget(storage, graph.layout, choices.memory, choices.context or min(context, _USUAL_CONTEXT))
     network = budget.arrange(lambda size: Network(graph, storage.target, storage.threads, size, context, storage.check))
     scheduler = Scheduler(network, context, *budget.cache_limits(source, network))
     storage.fill()
@@ -61,8 +62,8 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
     return Assembly(scheduler, tokenizer, contents, storage.layout)
 
 
-def trace(checkpoint: Checkpoint, weights: Weights) -> Graph:
-    model = Scope(Settings(checkpoint.settings), weights, checkpoint.is_gguf)
+def trace(checkpoint: Checkpoint, weights: Weights, context: int) -> Graph:
+    model = Scope(Settings(checkpoint.settings), weights, checkpoint.is_gguf, context)
     logits = checkpoint.architecture.forward(model)
     weights.refuse_unused()
     return Graph(logits, model.hidden_states, model.state)

@@ -36,14 +36,22 @@ def read_gguf(path: Path) -> Checkpoint:
     if name not in ARCHITECTURES:
         raise ModelFileError(f"{path} has the architecture {name!r:.60}, and lanewise runs {', '.join(ARCHITECTURES)}")
     try:
-        skipped = tuple(f"blk.{index}." for index in prediction_blocks(Settings(settings)))
+        tensors = as_forward_takes(ARCHITECTURES[name], settings, tensors)
     except ModelFileError as error:
         raise ModelFileError(f"cannot run {path}: {error}") from None
-    tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(skipped)}
     tokenizer = partial(tokenizer_from_gguf, metadata) if "tokenizer.ggml.tokens" in metadata else None
     return Checkpoint(
         ARCHITECTURES[name], settings, tensors, True, tokenizer, {HEADER: file.header()} if tokenizer else {}
     )
+
+
+def as_forward_takes(
+    architecture: Architecture, settings: Mapping[str, Any], stored: Mapping[str, Stored]
+) -> dict[str, Stored]:
+    skipped = tuple(f"blk.{index}." for index in prediction_blocks(Settings(settings)))
+    tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(skipped)}
+    architecture.rearrange(tensors, Settings(settings))
+    return tensors
 
 
 def read_language_model(path: Path) -> tuple[GGUFFile, dict[str, Any], dict[str, Stored]]:
@@ -54,7 +62,7 @@ def read_language_model(path: Path) -> tuple[GGUFFile, dict[str, Any], dict[str,
         if not isinstance(name, str):
             raise ModelFileError("it is not a language model: it lacks general.architecture")
         if metadata.get("general.type") == "adapter":
-            raise ModelFileError("it is an adapter: merge it into its base model first")
+            raise ModelFileError("it is an adapter: load its base model, and give it as that one's adapter")
         if "prism.hadamard.version" in metadata:
             raise ModelFileError("its weights are rotated (prism.hadamard), which lanewise does not undo")
         own = {key.removeprefix(f"{name}."): value for key, value in metadata.items() if key.startswith(f"{name}.")}

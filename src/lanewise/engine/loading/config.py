@@ -44,7 +44,12 @@ _ROPE_KEYS = {
     "truncate": "rope.scaling.yarn_truncate",
 }
 _UNSCALED = "default", "dynamic"  # the second starts only past max_position_embeddings, where a sequence ends
-_ACTIVATIONS = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh")}
+_ACTIVATIONS = {
+    "silu": ("silu", "swish"),
+    "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh"),
+    "gelu_erf": ("gelu", "gelu_python"),
+    "relu2": ("relu2",),
+}
 _FIXED = {  # for any model_type
     "is_causal": (True,),
     "per_layer_config": ({},),
@@ -54,15 +59,15 @@ _PARTIAL = "partial_rotary_factor"
 _SLIDES = {"sliding_attention": True, "full_attention": False}
 
 
-def config_settings(architecture: Architecture, whole: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+def config_settings(architecture: Architecture, model_type: str, whole: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     """The settings, and whether the embeddings may serve as the output matrix."""
-    config, defaults = whole.get("text_config") or whole, architecture.model_types[whole["model_type"]]
-    refuse_other_values(whole | config, _FIXED)
+    config, defaults = whole.get("text_config") or whole, architecture.model_types[model_type]
+    refuse_other_values(whole | config, {key: values for key, values in _FIXED.items() if key not in defaults})
     refuse_other_values(config, {architecture.activation_in_config: _ACTIVATIONS[architecture.activation]})
     if "num_experts" in config:
         config = {"num_local_experts": config["num_experts"]} | config
     read: dict[str, Any] = {name: config.get(name, default) for name, default in defaults.items()}
-    refuse_other_values(read, {"use_bidirectional_attention": (False,)})
+    refuse_other_values(config, architecture.fixed_in_config)
 
     settings = {key: read[name] for name, key in _KEYS.items() if name in read}
     if "sliding_window" in read and (kinds := read.get("layer_types")):
@@ -70,7 +75,7 @@ def config_settings(architecture: Architecture, whole: dict[str, Any]) -> tuple[
     read_rope = _two_ropes if "rope_local_base_freq" in read else _one_rope
     settings |= read_rope(config, read)
     settings |= architecture.settings_from_config(read)
-    is_tied = bool(read["tie_word_embeddings"] or whole.get("tie_word_embeddings"))
+    is_tied = bool(read.get("tie_word_embeddings") or whole.get("tie_word_embeddings"))
     return {key: value for key, value in settings.items() if value is not None}, is_tied
 
 

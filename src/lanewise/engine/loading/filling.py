@@ -1,7 +1,9 @@
 """Reads a model's matrices into their panels. It never touches a file's mapping, since the file may be cut short."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,21 +37,24 @@ def fill(matrices: Iterable[Planned], threads: int) -> None:
             panels.pad(read)
         if not mapped:
             to_pack.append(each)
-    to_pack.sort(key=lambda each: address(each.tensor.parts[0]))  # as their files have them
+    to_pack.sort(key=lambda each: address(each.tensor.origin))  # as their files have them
     staging = fresh_pages(min(threads * _STAGED_FOR_A_THREAD, _MOST_STAGED))
     with numa.on_node_of(0):
         for each, following in zip_longest(to_pack, to_pack[1:]):
             if following:
                 parts = following.tensor.parts
-                read_ahead(parts if isinstance(parts, np.ndarray) else parts[0])
-            most_rows = max(staging.size // each.tensor.parts[0].shape[1], 1)
+                read_ahead(parts if isinstance(parts, np.ndarray) else following.tensor.origin)
+            part = lru_cache(maxsize=1)(each.tensor.parts.__getitem__)  # a derived one is made only once
+            most_rows = max(staging.size // part(0).shape[1], 1)
             for batch in batches(each.stack, threads, most_rows):
-                pack_batch(each.stack, batch, list(_staged(each, batch, staging, threads)), threads)
+                pack_batch(each.stack, batch, list(_staged(each, part, batch, staging, threads)), threads)
 
 
-def _staged(matrix: Planned, batch: list[Piece], room: NDArray[np.uint8], threads: int) -> Iterator[NDArray[np.uint8]]:
+def _staged(
+    matrix: Planned, part: Callable[[int], Any], batch: list[Piece], room: NDArray[np.uint8], threads: int
+) -> Iterator[NDArray[np.uint8]]:
     for index, rows in batch:
-        view = matrix.tensor.parts[index][rows]
+        view = part(index)[rows]
         yield _quantized(matrix, view, threads) if matrix.is_quantized else read(view, room)
         room = room[view.size :]
 

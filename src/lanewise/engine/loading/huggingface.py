@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from lanewise.engine.loading.checkpoint import Checkpoint, split_gate_from_up
+from lanewise.engine.loading.checkpoint import Checkpoint, as_forward_takes, split_gate_from_up
 from lanewise.engine.loading.config import config_settings
-from lanewise.engine.models import MODEL_TYPES
+from lanewise.engine.models import MODEL_TYPES, Architecture
 from lanewise.files.choosing import ADAPTER, vocabulary_files
+from lanewise.files.configs import model_type
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
 from lanewise.files.safetensors import read_safetensors
@@ -27,35 +28,41 @@ _NAMES = {
     "self_attn.o_proj": "attn_output",
     **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
     **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "gate_up", "down")},
+    **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
     "mlp.gate": "ffn_gate_inp",
     "block_sparse_moe.gate": "ffn_gate_inp",
     **{f"block_sparse_moe.experts.w{i}": f"ffn_{part}_exps" for i, part in enumerate(("gate", "down", "up"), 1)},
 }
 _TENSOR = re.compile(
-    r"(?:(?:language_model|model)\.)*(?:layers\.(?P<block>\d+)\.)?"
+    r"(?:(?:language_model|model|backbone|bert|roberta|encoder)\.)*(?:layers?\.(?P<block>\d+)\.)?"
     r"(?:(?P<group>.*experts\.)(?P<expert>\d{1,9})\.)?(?P<part>.*?)(?P<kind>\.weight|\.bias)?",
     re.DOTALL,
 )
-_NOT_FOR_TEXT = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector|mtp)\..*|.*\.rotary_emb\.inv_freq")
+_NOT_FOR_TEXT = re.compile(
+    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|visual|multi_modal_projector|mtp)\..*"
+    r"|.*\.rotary_emb\.inv_freq"
+)
 
 
 def read_folder(folder: Path) -> Checkpoint:
     path = folder / "config.json"
     config = read_json(path)
-    if not isinstance(type := config.get("model_type"), str) or type not in MODEL_TYPES:
+    if not isinstance(type := model_type(config, path), str) or type not in MODEL_TYPES:
         raise ModelFileError(f"{path} has the model_type {type!r:.60}, and lanewise runs {', '.join(MODEL_TYPES)}")
-    if config.get("quantization_config"):
-        raise ModelFileError(f"{path} has a quantization_config: use the unquantised model, or a GGUF file of it")
     if (adapter := folder / ADAPTER).exists():
         raise ModelFileError(f"lanewise does not apply adapters: merge {adapter} into the weights, or move it away")
     architecture = MODEL_TYPES[type]
     try:
-        settings, is_tied = config_settings(architecture, config)
+        settings, is_tied = config_settings(architecture, type, config)
     except ModelFileError as error:
         raise ModelFileError(f"cannot run {folder}: {error}") from None
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise ModelFileError(f"{path} has a setting of the wrong type: {error}") from None
-    tensors = _tensors(read_safetensors(folder), _NAMES | architecture.tensor_names)
+    tensors = in_gguf_terms(read_safetensors(folder), architecture)
+    try:
+        tensors = as_forward_takes(architecture, settings, tensors)
+    except ModelFileError as error:
+        raise ModelFileError(f"cannot run {folder}: {error}") from None
     if not is_tied and "output.weight" not in tensors:
         raise ModelFileError(f"{folder} lacks the tensor 'lm_head.weight', and its tie_word_embeddings is false")
     tokenizer = partial(tokenizer_from_folder, folder) if vocabulary_files(tokenizer_files(folder)) else None
@@ -63,8 +70,9 @@ def read_folder(folder: Path) -> Checkpoint:
     return Checkpoint(architecture, settings, tensors, False, tokenizer, files)
 
 
-def _tensors(stored: Mapping[str, Stored], names: Mapping[str, str]) -> dict[str, Stored]:
+def in_gguf_terms(stored: Mapping[str, Stored], architecture: Architecture) -> dict[str, Stored]:
     """A name with no translation is kept, to be refused as unused."""
+    names = _NAMES | architecture.tensor_names
     tensors: list[tuple[str, Stored]] = []
     experts: dict[str, list[tuple[int, Stored]]] = {}
     for name, tensor in stored.items():

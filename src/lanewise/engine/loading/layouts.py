@@ -7,7 +7,7 @@ from functools import cached_property
 from math import prod
 
 from lanewise.compiler import Target
-from lanewise.files.stored import Stored
+from lanewise.files.stored import Derived, Stored
 from lanewise.formats import BlockFormat, Codebook, Format
 from lanewise.kernels.panels.codebooks import fits_in_registers
 from lanewise.kernels.panels.layout import LAYOUTS, Layout, find_layout
@@ -27,8 +27,12 @@ class Planned:
 
     @property
     def is_quantized(self) -> bool:
-        """As it loads, so it cannot be mapped."""
+        """As it loads."""
         return self.format.name != self.tensor.format
+
+    @property
+    def is_mappable(self) -> bool:
+        return not (self.is_quantized or isinstance(self.tensor.parts, Derived))
 
     @property
     def gains_from_expanding(self) -> bool:
@@ -44,7 +48,7 @@ class Planned:
     def sizes(self) -> dict[str, int]:
         """Its bytes in each layout that it can have."""
         kinds = {name: MappedPanels if name == "mapped" else Panels for name in LAYOUTS}
-        if self.is_quantized:
+        if not self.is_mappable:
             del kinds["mapped"]
         return {name: len(self.tensor.parts) * kind.size(*self.shape(name)) for name, kind in kinds.items()}
 
@@ -69,6 +73,7 @@ def fastest_within(matrices: Sequence[Planned], room: int, room_to_expand: int) 
     layouts = {each: each.smallest for each in matrices}
     experts = [each for each in matrices if each.role == "experts"]
     embeddings = [each for each in matrices if each.role == "vocabulary"][:-1]  # unless they also give the logits
+    embeddings += [each for each in matrices if each.role == "table"]
     hot = [each for each in matrices if each.role != "experts" and each not in embeddings]
     if all(_change(layouts, tier, "compact", room) for tier in (hot, embeddings, experts)):
         for tier in hot, experts, embeddings:
@@ -92,7 +97,7 @@ def describe(layouts: Layouts) -> str:
     compact = [each for each, layout in layouts.items() if layout == "compact"]
     if used == {"compact", "expanded"} and not any(each.gains_from_expanding for each in compact):
         return "expanded"
-    if used == {"compact", "mapped"} and not any(each.is_quantized or each.smallest == "mapped" for each in compact):
+    if used == {"compact", "mapped"} and not any(not each.is_mappable or each.smallest == "mapped" for each in compact):
         return "mapped"
     for each, layout in layouts.items():
         weights[layout] += prod(each.tensor.shape)

@@ -29,7 +29,7 @@ class Storage:
         if layout is not None:
             check_layout(layout)
         self.target, self.threads, self._asked = target, threads, layout
-        self.quantize: Format | None = None  # for the matrices that are stored as floats, but for routers
+        self.quantize: Format | None = None  # for the matrices that are stored as floats, but for routers and adapters
         self._planned: list[Planned] = []
         self._layouts: Layouts = {}
         self._still_read: set[MappedFile] = set()
@@ -39,7 +39,7 @@ class Storage:
         """The list is empty until `arrange` has run."""
         format = FORMATS[tensor.format]
         self.has_experts |= role == "experts"
-        if self.quantize and tensor.format in PLAIN_FLOATS and role != "router":
+        if self.quantize and tensor.format in PLAIN_FLOATS and role not in ("router", "adapter"):
             format = format_to_fit(self.quantize, tensor.shape[-1], role == "vocabulary") or format
         self._planned.append(planned := Planned(tensor, role, format, self.target))
         return planned.stack
@@ -99,6 +99,8 @@ class Storage:
 
 def _files_of(matrices: Iterable[Planned]) -> set[MappedFile]:
     files = set()
-    for parts in (each.tensor.parts for each in matrices):
-        files |= {mapped_file_of(view) for view in ([parts] if isinstance(parts, np.ndarray) else parts)}
+    for tensor in (each.tensor for each in matrices):
+        files |= {
+            mapped_file_of(view) for view in (tensor.parts if isinstance(tensor.parts, list) else [tensor.origin])
+        }
     return {file for file in files if file is not None}

@@ -36,9 +36,7 @@ class Weights:
         return self._tensors[name]
 
     def _take(self, name: str, shape: tuple[int, ...], formats: Collection[str]) -> Stored:
-        tensor = self._find(name)
-        if tensor.shape != shape:
-            raise ModelFileError(f"its tensor {tensor.name!r} has shape {tensor.shape}, and its settings imply {shape}")
+        tensor = self._find(name).require_shape(*shape)
         if tensor.format not in formats:
             raise ModelFileError(f"its tensor {tensor.name!r} is {tensor.format}, and not one of {', '.join(formats)}")
         self._unused.pop(name, None)
@@ -62,12 +60,25 @@ class Weights:
         return floats
 
     def matrix(self, name: str, *shape: int, role: str = "layer") -> Stack:
-        """`name.weight`, which may be a stack, with the factors of `name.scale`."""
+        """`name.weight`, which may be a stack, with the factors of `name.scale`, and with any adapter."""
         tensor, scale = self._take(f"{name}.weight", shape, FORMATS), f"{name}.scale"
         self._unused.pop(f"{name}.input_scale", None)  # for GPUs, which round activations to the weights' own format
         scales = self.vector(scale, len(tensor.parts)).tolist() if scale in self else [1.0] * len(tensor.parts)
         self.held[f"{name}.weight"] = Held(shape, matrices := self._storage.plan(tensor, role))
-        return Stack(matrices, scales)
+        return Stack(matrices, scales, adapter=self._adapter(name, *shape))
+
+    def _adapter(self, name: str, *shape: int) -> tuple[Stack, Stack] | None:
+        if f"{name}.lora_a.weight" not in self:
+            return None
+        *experts, rows, cols = shape
+        rank = max(1, self._find(f"{name}.lora_b.weight").shape[-1])
+        a = self.matrix(f"{name}.lora_a", *experts, rank, cols, role="adapter")
+        return a, self.matrix(f"{name}.lora_b", *experts, rows, rank, role="adapter")
+
+    def skip(self, *names: str) -> None:
+        """Tensors that a file may have, and that the reference does not use either."""
+        for name in names:
+            self._unused.pop(name, None)
 
     def refuse_unused(self) -> None:
         if self._unused:

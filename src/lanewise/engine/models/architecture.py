@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lanewise.engine.layers import Rows, Scope
+from lanewise.engine.loading.settings import Settings
+from lanewise.files.stored import Stored
 
 Values = dict[str, Any]
+Tensors = dict[str, Stored]
 
 COMMON_CONFIG: Values = {
     "hidden_size": 4096,
@@ -32,6 +35,10 @@ def _no_more(_: Values) -> Values:
     return {}
 
 
+def _as_they_are(tensors: Tensors, settings: Settings) -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str  # in a GGUF file
@@ -40,9 +47,12 @@ class Architecture:
     model_types: dict[str, Values]
     # The settings that llama.cpp reads and `forward` does not, with the values that make no difference.
     fixed_in_gguf: Mapping[str, Sequence[Any]] = field(default_factory=FIXED_IN_GGUF.copy)
+    fixed_in_config: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # likewise, for transformers
     tensor_names: dict[str, str] = field(default_factory=dict)  # in safetensors, besides the common ones
     settings_from_gguf: Callable[[Values], Values] = _no_more  # those that some converter leaves out, or renames
     settings_from_config: Callable[[Values], Values] = _no_more  # those that are more than a renaming
+    # Cuts up or converts, in place, the tensors that some file has in another form than `forward` takes.
+    rearrange: Callable[[Tensors, Settings], None] = _as_they_are
     activation: str = "silu"
     activation_in_config: str = "hidden_act"
     window_period: int = 0  # where the settings give none

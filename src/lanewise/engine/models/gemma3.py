@@ -81,6 +81,7 @@ GEMMA3 = Architecture(
     "gemma3",
     forward,
     {"gemma3": _CONFIG, "gemma3_text": _CONFIG},
+    fixed_in_config={"use_bidirectional_attention": (False,)},
     tensor_names={
         "post_attention_layernorm": "post_attention_norm",
         "pre_feedforward_layernorm": "ffn_norm",

@@ -19,6 +19,7 @@ from lanewise.files.errors import ModelFileError
 from lanewise.files.stored import Stored
 
 LIKE_LLAMA = "llama", "granite", "granitemoe"  # transformers reads only the first, but has models for them all
+_PLAIN_ATTENTION = *LIKE_LLAMA, "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma3"
 _OVERLOOKED = {
     "feed_forward_length": "n_inner",
     "context_length": "n_positions",
@@ -101,7 +102,7 @@ def _as_transformers_reads(
 
 def _correct(values: dict[str, Any], architecture: str, settings: dict[str, Any], tensors: dict[str, Stored]) -> None:
     """Without these, transformers runs a model with its class's defaults, and so gives wrong results."""
-    if architecture in ARCHITECTURES:
+    if architecture in _PLAIN_ATTENTION:
         values["attention_bias"] = "blk.0.attn_q.bias" in tensors
     if architecture in LIKE_LLAMA:
         values["model_type"] = "mixtral" if architecture == "llama" and settings.get("expert_count") else architecture
@@ -136,7 +137,7 @@ def _correct(values: dict[str, Any], architecture: str, settings: dict[str, Any]
         is_27b = values["num_hidden_layers"] == _BLOCKS_IN_27B[architecture]
         width = values["hidden_size"] // values["num_attention_heads"]
         values["query_pre_attn_scalar"] = width if is_27b else values.get("head_dim", defaults.head_dim)
-    if architecture in ARCHITECTURES:
+    if architecture in _PLAIN_ATTENTION:
         refuse_other_values(settings, dict.fromkeys(SAME_AS_HEAD_SIZE, (_head_size(values),)))
     if architecture == "gemma3":
         windows = (

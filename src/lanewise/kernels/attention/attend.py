@@ -25,7 +25,7 @@ from lanewise.compiler import (
     select,
     when,
 )
-from lanewise.kernels.attention.heads import PAGE, CacheSlot, Heads
+from lanewise.kernels.attention.heads import PAGE, CacheSlot, Heads, visible
 from lanewise.kernels.attention.partials import Partial, partial_size
 from lanewise.kernels.attention.softmax import QUERIES_TOGETHER, RunningSoftmax
 from lanewise.kernels.tokens import Token
@@ -35,8 +35,8 @@ _PAGES = SEGMENT // PAGE
 
 
 def _visible_pages(token: Token, window: Value) -> tuple[Value, Value]:
-    """The first and the last. A query sees `window` positions, its own among them."""
-    return maximum(token.position - window + 1, 0) // PAGE, token.position // PAGE
+    first, last = visible(token, window)
+    return first // PAGE, last // PAGE
 
 
 class _Item(NamedTuple):
@@ -78,12 +78,14 @@ class _Visit(Struct):
 def attend(
     target: Target,
     heads: Heads,
+    cap: float = 0.0,
     *,
     begin: Value,
     end: Value,
     tokens: Pointer,
     count: Value,
     queries: Pointer,
+    sinks: Pointer,
     window: Value,
     splits: Value,
     partials: Pointer,
@@ -94,7 +96,7 @@ def attend(
 
     With one split, an item is a query's whole context. With more, it is one segment, and `merge_segments` must follow.
     """
-    cache, softmax, is_split = CacheSlot.load(rest), RunningSoftmax(target, heads, window), splits > 1
+    cache, softmax, is_split = CacheSlot.load(rest), RunningSoftmax(target, heads, cap), splits > 1
     merged = Partial(heads, scratch(QUERIES_TOGETHER * partial_size(heads)))
     rows, places = Array(I64, QUERIES_TOGETHER), Array(I64, QUERIES_TOGETHER)
     visits, done = scratch((_PAGES * QUERIES_TOGETHER + 1) * _Visit.size), Variable(begin)
@@ -111,8 +113,8 @@ def attend(
             enough_if(done.value >= stop)
             item, member = find(done.value), done.value - first
             enough_if(item.part(heads, cache, item.oldest).address.differs(start.address))
-            softmax.start(member, queries + item.query * 4 * heads.size, item.token.position)
-            merged.after(member).clear()
+            softmax.start(member, queries + item.query * 4 * heads.size, *visible(item.token, window))
+            merged.after(member).open(target, sinks, item.query)
             rows[member], places[member] = item.row, item.query
             newest.value = maximum(newest.value, item.newest)
             done.value += 1
@@ -125,7 +127,7 @@ def attend(
             before = Variable(constant(I64, 0))  # the address that the query before reads
             for member in loop(taken):
                 token = Token.load(tokens, rows[member])
-                sees = page <= token.position // PAGE
+                sees = page <= _visible_pages(token, window)[1]
                 part = cache.part(heads, token, select(sees, page, 0), key_head)
                 with when(sees):
                     is_new = part.address.differs(before.value)
@@ -154,8 +156,9 @@ def attend(
                 for number in loop(1, listed + 1):
                     visit, following = _Visit.load(visits, number), _Visit.load(visits, minimum(number + 1, listed))
                     ahead = following.part.unless(number.equals(listed), afterwards)
+                    values = softmax.values_of(visit.part)
                     for batch in in_batches(visit.count, target.float_tokens):
-                        softmax.advance(visit.first + batch[0], len(batch), visit.part, visit.origin, ahead)
+                        softmax.advance(visit.first + batch[0], len(batch), visit.part, values, visit.origin, ahead)
                 for member in loop(taken):
                     with when(is_split):
                         kept = Partial(heads, partials).after(places[member] * splits + leader.split)
@@ -164,7 +167,7 @@ def attend(
                         merged.after(member).merge(softmax.partials.after(member))
         with when(~is_split):
             for member in loop(taken):
-                merged.after(member).divide_into(out + places[member] * 4 * heads.size)
+                merged.after(member).divide_into(out + places[member] * 4 * heads.value_size)
 
 
 @Kernel
@@ -175,6 +178,7 @@ def merge_segments(
     begin: Value,
     end: Value,
     tokens: Pointer,
+    sinks: Pointer,
     window: Value,
     splits: Value,
     partials: Pointer,
@@ -184,7 +188,7 @@ def merge_segments(
     merged = Partial(heads, scratch(partial_size(heads)))
     for query in loop(begin, end):
         oldest, newest = _visible_pages(Token.load(tokens, query // heads.queries), window)
-        merged.clear()
+        merged.open(target, sinks, query)
         for split in loop(newest // _PAGES - oldest // _PAGES + 1):
             merged.merge(Partial(heads, partials).after(query * splits + split))
-        merged.divide_into(out + query * 4 * heads.size)
+        merged.divide_into(out + query * 4 * heads.value_size)

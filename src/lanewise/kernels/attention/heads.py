@@ -2,31 +2,37 @@
 
 A *page* holds 64 positions, for every layer in a group, with a *part* for each of a layer's KV heads. A part has the
 keys as `[dimension, position]`, then the values as `[position, dimension]`. So scores and outputs both have one result
-in each lane, and nothing is summed across lanes.
+in each lane, and nothing is summed across lanes. With latent attention a value is the end of its key, so a part has
+only the keys.
 """
 
 from typing import NamedTuple
 
-from lanewise.compiler import WORD, Index, Pointer, Struct, Value
+from lanewise.compiler import WORD, Index, Pointer, Struct, Value, maximum, minimum
 from lanewise.kernels.tokens import Token
 
 PAGE = 64
-MAX_HEAD_SIZE = 512  # which bounds what attention keeps on the stack
+MAX_HEAD_SIZE = 576  # which bounds what attention keeps on the stack
 
 
 class Heads(NamedTuple):
     queries: int
     keys: int  # KV heads, each of which serves a group of query heads (GQA)
     size: int
+    latent: int = 0  # how many of a key's last dimensions serve as its value: a multiple of 16
 
     @property
     def group(self) -> int:
         return self.queries // self.keys
 
     @property
+    def value_size(self) -> int:
+        return self.latent or self.size
+
+    @property
     def padded_size(self) -> int:
         """Of a cached value: whole vectors on any target."""
-        return -(-self.size // 16) * 16
+        return -(-self.value_size // 16) * 16
 
     @property
     def keys_size(self) -> int:
@@ -34,11 +40,16 @@ class Heads(NamedTuple):
 
     @property
     def part_size(self) -> int:
-        return self.keys_size + 2 * PAGE * self.padded_size
+        return self.keys_size + (0 if self.latent else 2 * PAGE * self.padded_size)
 
     @property
     def size_in_page(self) -> int:
         return self.keys * self.part_size
+
+
+def visible(token: Token, window: Value) -> tuple[Value, Value]:
+    """The first position that a token sees, and the last. A `window` counts its own among those on each side."""
+    return maximum(token.position - window + 1, 0), minimum(token.position + window - 1, token.last)
 
 
 class CacheSlot(Struct):

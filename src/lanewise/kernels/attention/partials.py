@@ -4,10 +4,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.compiler import CACHE_LINE, F32, Array, Index, Pointer, Value, constant, maximum, pieces, select
+from lanewise.compiler import (
+    CACHE_LINE,
+    F32,
+    Array,
+    Index,
+    Pointer,
+    Target,
+    Value,
+    constant,
+    maximum,
+    pieces,
+    select,
+    when,
+)
 from lanewise.kernels.across import WIDTH, add_lanes
 from lanewise.kernels.attention.heads import Heads
-from lanewise.kernels.elementary import NEGLIGIBLE, ROUNDER, two_to_the_whole
+from lanewise.kernels.elementary import NEGLIGIBLE, ROUNDER, round_to_even, softmax_weight, two_to_the_whole
 from lanewise.kernels.rows import copy_row
 
 
@@ -42,6 +55,14 @@ class Partial(NamedTuple):
             (self.start + 4 * first).store(constant(F32[WIDTH], 0))
         self.peak[0] = float(np.finfo(np.float32).min)
 
+    def open(self, target: Target, sinks: Pointer, query: Value) -> None:
+        """Clears it but for its head's sink, which is a score with no value. `sinks` may be null."""
+        self.clear()
+        with when(sinks.address.differs(0)):
+            sink = (sinks + 4 * (query % self.heads.queries)).load(F32)
+            self.peak[0] = peak = round_to_even(sink)
+            self.totals.start.store(softmax_weight(target, sink - peak))
+
     def copy(self, other: "Partial") -> None:
         copy_row(partial_size(self.heads) // 4, other.start, self.start)
 
@@ -56,6 +77,6 @@ class Partial(NamedTuple):
 
     def divide_into(self, out: Pointer) -> None:
         total = add_lanes(self.totals[0])
-        for first, length in pieces(self.heads.size, WIDTH):
+        for first, length in pieces(self.heads.value_size, WIDTH):
             # A masked position can turn -0 into 0, so no -0 is let out.
             (out + 4 * first).store((self.start + 4 * first).load(F32[length]) / total + 0.0)

@@ -34,37 +34,55 @@ from lanewise.compiler import (
 from lanewise.kernels.across import WIDTH, largest
 from lanewise.kernels.attention.heads import PAGE, Heads
 from lanewise.kernels.attention.partials import Partial, partial_size, shrinking
-from lanewise.kernels.elementary import round_to_even, softmax_weight
+from lanewise.kernels.elementary import HALF_INFINITY, round_to_even, softmax_weight, tanh
+from lanewise.kernels.panels.transpose import transpose
 from lanewise.kernels.rows import copy_row
 
 QUERIES_TOGETHER = 24  # that use a part while it is in the first-level cache
 
 
 class RunningSoftmax:
-    """The state of some queries of one KV head."""
+    """The state of some queries of one KV head. A `cap` other than 0 is a soft one, on the scores."""
 
-    def __init__(self, target: Target, heads: Heads, window: Value) -> None:
-        self.target, self.heads, self.window = target, heads, window
+    def __init__(self, target: Target, heads: Heads, cap: float) -> None:
+        self.target, self.heads, self.cap = target, heads, cap
         self.partials = Partial(heads, scratch(QUERIES_TOGETHER * partial_size(heads)))
-        self._positions = Array(I64, QUERIES_TOGETHER)
-        self._queries = scratch(QUERIES_TOGETHER * 4 * heads.padded_size)
+        self._firsts, self._lasts = Array(I64, QUERIES_TOGETHER), Array(I64, QUERIES_TOGETHER)
+        self._query_size = -(-4 * heads.size // CACHE_LINE) * CACHE_LINE
+        self._queries = scratch(QUERIES_TOGETHER * self._query_size)
         self._scores, self._shrinks = scratch(target.float_tokens * 4 * PAGE), Array(F32, target.float_tokens)
 
-    def start(self, index: Value, query: Pointer, position: Value) -> None:
-        self._positions[index] = position
-        copy_row(self.heads.size, query, self._queries + index * (4 * self.heads.padded_size))
+    def start(self, index: Value, query: Pointer, first: Value, last: Value) -> None:
+        """The query sees these positions, and those between."""
+        self._firsts[index], self._lasts[index] = first, last
+        copy_row(self.heads.size, query, self._queries + index * self._query_size)
 
-    def advance(self, first: Value, count: int, part: Pointer, origin: Value, following: Pointer) -> None:
+    def values_of(self, part: Pointer) -> Pointer:
+        """Latents are turned round on the stack. One that is not finite becomes zero there, as `store_heads` has it."""
+        heads = self.heads
+        if not heads.latent:
+            return part + heads.keys_size
+        values, latents = scratch(2 * PAGE * heads.latent), part + 2 * PAGE * (heads.size - heads.latent)
+        for dimension, _ in pieces(heads.latent, 8):
+            for place, _ in pieces(PAGE, 8):
+                square = [(latents + 2 * ((dimension + i) * PAGE + place)).load(U16[8]) for i in range(8)]
+                for i, line in enumerate(transpose(square)):
+                    finite = select((line & 0x7FFF) < HALF_INFINITY, line, 0)
+                    (values + 2 * ((place + i) * heads.latent + dimension)).store(finite)
+        return values
+
+    def advance(
+        self, first: Value, count: int, part: Pointer, values: Pointer, origin: Value, following: Pointer
+    ) -> None:
         """`count` queries take in the part whose first position is `origin`, and prefetch the `following` one."""
         heads, lanes, vector = self.heads, self.target.lanes, self.target.vector(F32)
-        positions = [self._positions[first + i] for i in range(count)]
-        start = maximum(reduce(minimum, positions) - self.window + 1 - origin, 0)
-        stop = minimum(reduce(maximum, positions) + 1 - origin, PAGE)
+        start = maximum(reduce(minimum, (self._firsts[first + i] for i in range(count))) - origin, 0)
+        stop = minimum(reduce(maximum, (self._lasts[first + i] for i in range(count))) + 1 - origin, PAGE)
         span = min(PAGE, lanes * (8 if count == 1 else 4))  # enough sums to hide the FMA's latency
-        scores, values = [self._scores + i * 4 * PAGE for i in range(count)], part + heads.keys_size
+        scores = [self._scores + i * 4 * PAGE for i in range(count)]
         with when(start < stop):
-            first_query = self._queries + first * (4 * heads.padded_size)
-            queries = [first_query + i * 4 * heads.padded_size for i in range(count)]
+            first_query = self._queries + first * self._query_size
+            queries = [first_query + i * self._query_size for i in range(count)]
             for piece in loop(start // span, (stop + span - 1) // span):
                 sums = [[constant(vector, 0)] * (span // lanes) for _ in range(count)]
                 halves, ahead = part + 2 * span * piece, following + span * heads.size * piece
@@ -116,11 +134,15 @@ class RunningSoftmax:
 
     def _weigh(self, index: Value, row: Pointer, origin: Value) -> Value:
         """Turns a query's scores into weights. Returns the factor by which its earlier weights must shrink."""
-        scores, age, parts = Array(F32[WIDTH], 0, row), self._positions[index] - origin, range(PAGE // WIDTH)
-        with when((age < PAGE - 1) | (age >= self.window)):
+        scores, parts = Array(F32[WIDTH], 0, row), range(PAGE // WIDTH)
+        if self.cap:
             for part in parts:
-                ages = (age.to(I32) - constant(I32, range(part * WIDTH, (part + 1) * WIDTH))).view(U32)
-                scores[part] = select(ages < self.window.to(U32), scores[part], -np.inf)
+                scores[part] = tanh(scores[part] / self.cap) * self.cap
+        first, last = self._firsts[index] - origin, self._lasts[index] - origin
+        with when((last < PAGE - 1) | (first > 0)):
+            for part in parts:
+                past_first = (constant(I32, range(part * WIDTH, (part + 1) * WIDTH)) - first.to(I32)).view(U32)
+                scores[part] = select(past_first <= (last - first).to(U32), scores[part], -np.inf)
         partial = self.partials.after(index)
         before = partial.peak[0]
         peak = maximum(round_to_even(largest(reduce(maximum, (scores[part] for part in parts)))), before)

@@ -32,13 +32,16 @@ class Preparation(NamedTuple):
     interleaved: bool
     normalized: bool
     gated: bool  # whether each query is followed by a gate for its output
+    projected: int = 2  # 2 for keys and values, 1 if values start as keys do, and 0 if another layer stores both
+    normalizes_values: bool = False
+    period: int = 0  # if it is not 0, each run of this many positions has a scale of its own for its queries
 
     def query_stride(self, heads: Heads) -> int:
         return heads.size * (2 if self.gated else 1)
 
     def row(self, heads: Heads) -> int:
         """Floats in a token's queries, keys and values, which lie in that order."""
-        return heads.queries * self.query_stride(heads) + 2 * heads.keys * heads.size
+        return heads.queries * self.query_stride(heads) + self.projected * heads.keys * heads.size
 
 
 @Kernel
@@ -53,19 +56,16 @@ def store_heads(
     count: Value,
     rows: Pointer,
     rotations: Pointer,
-    query_scale: Float,
+    query_scales: Pointer,
     query_norm: Pointer,
     key_norm: Pointer,
+    value_norm: Pointer,
     epsilon: Float,
     queries: Pointer,
     rest: Pointer,
 ) -> None:
-    """An item is a KV head and a token, by head: so threads write to different parts. `rest` is a `CacheSlot`.
-
-    Attention gives masked positions a weight of zero, which would not hide a value that is not finite. So such a value
-    is stored as zero, and its key as NaN, which reaches just the queries that see this position.
-    """
-    size, cache, key = heads.size, CacheSlot.load(rest), scratch(4 * heads.size)
+    """An item is a KV head and a token, by head: so threads write to different parts. `rest` is a `CacheSlot`."""
+    size, cache, key, normed = heads.size, CacheSlot.load(rest), scratch(4 * heads.size), scratch(4 * heads.size)
 
     def find(item: Value) -> tuple[Pointer, Value]:
         token = Token.load(tokens, item % count)
@@ -81,11 +81,12 @@ def store_heads(
         row = rows + index * 4 * how.row(heads)
         keys = row + 4 * heads.queries * how.query_stride(heads)
         part, place = find(item)
-        with when(item.equals(begin)):
-            prefetch(part, place)
-        following, its_place = find(minimum(item + 1, end - 1))
-        with when(following.address.differs(part.address)):
-            prefetch(following, its_place)
+        if how.projected:
+            with when(item.equals(begin)):
+                prefetch(part, place)
+            following, its_place = find(minimum(item + 1, end - 1))
+            with when(following.address.differs(part.address)):
+                prefetch(following, its_place)
 
         def prepare(head: Pointer, norm: Pointer, scale: Value | float, out: Pointer) -> None:
             if how.normalized:
@@ -97,21 +98,34 @@ def store_heads(
                 unrotated = out + 4 * (first + how.rotated)
                 unrotated.store(unrotated.load(F32[length]) * scale)
 
+        run = Token.load(tokens, index).position // how.period if how.period else 0
+        query_scale = (query_scales + 4 * run).load(F32)
         for head in loop(key_head * heads.group, (key_head + 1) * heads.group):
             out = queries + (index * heads.queries + head) * 4 * size
             prepare(row + head * 4 * how.query_stride(heads), query_norm, query_scale, out)
-        prepare(keys + key_head * 4 * size, key_norm, 1, key)
-        value = keys + (heads.keys + key_head) * 4 * size
+        if how.projected:
+            prepare(keys + key_head * 4 * size, key_norm, 1, key)
+            value = keys + ((how.projected - 1) * heads.keys + key_head) * 4 * size
+            if how.normalizes_values:
+                normalize_row(size, value, value_norm, epsilon, normed)
+            _store(target, heads, key, normed if how.normalizes_values else value, part, place)
 
-        staged, values = Array(U16, size), part + heads.keys_size + place * 2 * heads.padded_size
-        for first, length in pieces(size, target.lanes):
-            k, v = (to_half((side + 4 * first).load(F32[length])) for side in (key, value))
-            finite = ((k & 0x7FFF) < HALF_INFINITY) & ((v & 0x7FFF) < HALF_INFINITY)
-            staged.after(first).start.store(select(finite, k, HALF_NAN).to(U16))
+
+def _store(target: Target, heads: Heads, key: Pointer, value: Pointer, part: Pointer, place: Value) -> None:
+    """Attention gives masked positions a weight of zero, which would not hide a value that is not finite.
+
+    So such a value is stored as zero, and its key as NaN, which reaches just the queries that see this position.
+    """
+    staged, values = Array(U16, heads.size), part + heads.keys_size + place * 2 * heads.padded_size
+    for first, length in pieces(heads.size, target.lanes):
+        k, v = (to_half((side + 4 * first).load(F32[length])) for side in (key, value))
+        finite = ((k & 0x7FFF) < HALF_INFINITY) & ((v & 0x7FFF) < HALF_INFINITY)
+        staged.after(first).start.store(select(finite, k, HALF_NAN).to(U16))
+        if not heads.latent:
             (values + 2 * first).store(select(finite, v, 0).to(U16))
-        for first, length in pieces(size, 8):
-            for offset in range(length):
-                (part + 2 * (first * PAGE + place) + 2 * offset * PAGE).store(staged.after(first)[offset])
+    for first, length in pieces(heads.size, 8):
+        for offset in range(length):
+            (part + 2 * (first * PAGE + place) + 2 * offset * PAGE).store(staged.after(first)[offset])
 
 
 @Kernel

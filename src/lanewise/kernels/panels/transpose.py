@@ -7,7 +7,7 @@ from lanewise.compiler import U8, U32, Pointer, Target, Type, Value, concatenate
 RUN = 16  # bytes, within which every CPU shuffles quickly
 
 
-def _transpose(vectors: list[Value]) -> list[Value]:
+def transpose(vectors: list[Value]) -> list[Value]:
     """Within each run: from a vector for each row, to the rows' first elements, then their second ones, and so on."""
     middle = len(vectors) // 2
     for _ in range(middle.bit_length()):
@@ -19,7 +19,7 @@ def four_words(rows: Sequence[Pointer], order: Sequence[int] = range(RUN)) -> li
     """Loads a run from each row, puts its bytes in `order`, and gives each word a vector of its own."""
     loaded = (concatenate([row.load(U8[RUN]) for row in rows[i::4]]) for i in range(4))
     everywhere = [first + byte for first in range(0, 4 * len(rows), RUN) for byte in order]
-    return _transpose([vector.shuffle(everywhere).view(U32) for vector in loaded])
+    return transpose([vector.shuffle(everywhere).view(U32) for vector in loaded])
 
 
 def tile_shape(target: Target, element: Type) -> tuple[int, int]:
@@ -30,7 +30,7 @@ def tile_shape(target: Target, element: Type) -> tuple[int, int]:
 def store_tile(target: Target, element: Type, rows: Sequence[Pointer], first: Pointer) -> None:
     """Copies floats into a panel, in which the first row's first one is at `first`."""
     length, (_, columns) = RUN // element.size, tile_shape(target, element)
-    vectors = _transpose([row.load(element[columns]) for row in rows])
+    vectors = transpose([row.load(element[columns]) for row in rows])
     runs = (vector.shuffle(range(start, start + length)) for start in (0, length) for vector in vectors)
     for index, run in enumerate(runs):
         (first + index * RUN * target.lanes // len(rows)).store(run)

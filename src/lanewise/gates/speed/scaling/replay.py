@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,8 +64,8 @@ class Replay:
         """Of tokens, outputs, spans and draws."""
         each = shape.tokens // shape.sequences
         tokens = [
-            Token.words(id=row, position=shape.context - each + row % each, row=row, page_table=address(table))
-            for row, table in enumerate(table for table in page_tables for _ in range(each))
+            Token.words(id=row, position=position, row=row, page_table=address(table), last=position, type=0)
+            for row, (table, position) in enumerate(product(page_tables, range(shape.context - each, shape.context)))
         ]
         draws = [Draw.words(settings=self._sampler.settings, history=0, length=0, token=0, mask=0)] * shape.outputs
         return [np.array(table, np.int64).view(np.uint8) for table in (tokens, tokens[each - 1 :: each], [], draws)]
