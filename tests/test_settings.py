@@ -27,10 +27,10 @@ def folder_with(change, name, folder):
 def test_the_defaults_are_those_of_transformers(model_type):
     config = transformers.AutoConfig.for_model(model_type).get_text_config()
     derived = "rope_theta", "rope_local_base_freq", "sliding_window_pattern", "full_attention_interval"
-    derived += ("partial_rotary_factor",)
+    derived += ("partial_rotary_factor", "rope_parameters")
     for name, default in MODEL_TYPES[model_type].model_types[model_type].items():
         if default is not None and name not in derived:
-            assert default == getattr(type(config), name, getattr(config, name)), name
+            assert default == getattr(type(config) if hasattr(type(config), name) else config, name), name
 
 
 @pytest.mark.parametrize(

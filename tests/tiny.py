@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 import sys
 import zlib
 from contextlib import closing
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import tiny_families
 import tiny_hybrids
 import tokenizers
 import torch
@@ -87,7 +89,7 @@ VARIANTS = {
 _NOT_IN_GGUF = "mistral", "qwen2_window", "qwen3moe_mixed", "gemma3_scalar", "qwen35_uneven"
 IN_GGUF = [name for name in VARIANTS if name not in _NOT_IN_GGUF]
 # The GGUF files of these come only from the real converter, in checks/converted_models.py.
-VARIANTS |= tiny_hybrids.VARIANTS
+VARIANTS |= tiny_families.VARIANTS | tiny_hybrids.VARIANTS
 
 # Changes to a variant's GGUF settings, for the engine and for PyTorch alike. None removes one.
 HARMLESS = [
@@ -191,7 +193,7 @@ DELTA_NAMES = {
 
 def adds_one(config, key):
     """Whether the model adds 1 to this weight itself."""
-    is_centred = config.model_type.startswith(("gemma3", "qwen3_5"))
+    is_centred = config.model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
     return is_centred and key.endswith("norm.weight") and "linear_attn" not in key
 
 
@@ -200,11 +202,18 @@ def reference(name):
     """The float32 model. It is shared, so copy it before changing it."""
     config = transformers.AutoConfig.for_model(**copy.deepcopy(VARIANTS[name]))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
-    for key, parameter in model.requires_grad_(False).named_parameters():
+    learnt = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith(("bias", "layer_scalar"))]
+    for key, parameter in [*model.requires_grad_(False).named_parameters(), *learnt]:
         # Seeded by name, so that weights depend on neither torch's generator nor the order of the modules.
         noise = np.random.default_rng(zlib.crc32(f"{name} {key}".encode())).standard_normal(parameter.shape)
-        if key.endswith("norm.weight"):
+        if config.model_type == "gemma4_text" and key.endswith("q_norm.weight"):
+            values = 0.1 * noise + 0.4  # its scores are not scaled down
+        elif re.search(r"(norm(_\d)?\.weight|scale|scalar)$", key):
             values = 0.25 * noise + (0 if adds_one(config, key) else 1)
+        elif key.endswith("sinks"):
+            values = 2 * noise + 2
+        elif config.model_type == "gpt_oss" and key.endswith("gate_up_proj"):
+            values = 0.5 * noise  # so that some pass the limit
         elif key.endswith("A_log"):
             values = 1.5 * noise - 3  # so that some heads remember for hundreds of tokens
         elif key.endswith("bias"):

@@ -86,6 +86,7 @@ class Loading:
         layout: By default, the fastest that fits in memory.
         chat_template: A Jinja template, or a file with one, in place of the model's own.
         pretokenizer: For a GGUF file that does not name its own, such as llama-bpe.
+        adapter: A LoRA adapter to apply: a PEFT folder, a .gguf file, or a hub name.
     """
 
     revision: str | None = None
@@ -96,6 +97,7 @@ class Loading:
     layout: Literal["compact", "expanded", "mapped"] | None = None
     chat_template: str | None = None
     pretokenizer: str | None = None
+    adapter: str | None = None
 
     @cached_property  # since the file may be a pipe
     def template(self) -> str | None:
@@ -115,6 +117,7 @@ class Loading:
             revision=self.revision,
             chat_template=self.template,
             pretokenizer=self.pretokenizer,
+            adapter=self.adapter,
         )
 
     def load_with_draft(self, source: str, draft: str | None) -> tuple[Model, Model | Literal["lookup"] | None]:

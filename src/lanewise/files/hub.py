@@ -31,25 +31,25 @@ def fetch(name: HubName, check: Callable[[str], object] | None, commit: str | No
     with _explained(name._replace(revision=revision)):
         info = hub.model_info(name.repo, revision=revision, timeout=_PATIENCE_SECONDS)
     commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
-    chosen, download = choose(name.repo, names, name.quant), partial(_download, name, commit)
+    chosen, get = choose(name.repo, names, name.quant), partial(download, name, commit)
     if check:
         if is_gguf(chosen[0]):
             kind = _architecture(name, commit, chosen[0])
         else:
-            kind = _model_type(name, chosen, read_json(download(CONFIG)))
+            kind = _model_type(name, chosen, read_json(get(CONFIG)))
         if isinstance(kind, str):
             check(kind)
 
     cache = CachedRepo.of(name.repo)
     cache.keep_listing(commit, names)
-    chosen = with_weights(chosen, download)
-    paths = [*map(download, chosen)]
+    chosen = with_weights(chosen, get)
+    paths = [*map(get, chosen)]
     cache.pin(name, commit)
     snapshot = paths[0].parents[chosen[0].count("/")]
     return locate(snapshot, chosen, files_in(snapshot, depth=4))
 
 
-def _download(name: HubName, commit: str, file: str) -> Path:
+def download(name: HubName, commit: str | None, file: str) -> Path:
     with _explained(name, file):
         return Path(hub.hf_hub_download(name.repo, file, revision=commit))
 

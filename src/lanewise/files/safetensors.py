@@ -22,10 +22,10 @@ def read_safetensors(folder: Path) -> dict[str, Stored]:
         if not isinstance(places, dict) or not all(isinstance(n, str) and n == Path(n).name for n in places.values()):
             raise ModelFileError(f"the weight_map of {index} must give each tensor the name of a file in that folder")
         names = sorted(set(places.values()))
-    return without_repeats((tensor.name, tensor) for name in names for tensor in _read_file(folder / name))
+    return without_repeats((tensor.name, tensor) for name in names for tensor in read_tensors(folder / name))
 
 
-def _read_file(path: Path) -> list[Stored]:
+def read_tensors(path: Path) -> list[Stored]:
     """The library checks the header. It would copy each tensor, and has no BF16 for NumPy, so the views are ours."""
     if not os.path.isfile(path):  # which, unlike `Path.is_file`, takes any name
         raise ModelFileError(f"{path} is missing")

@@ -40,6 +40,10 @@ class Stored(NamedTuple):
         parts: Any = raw if raw.ndim == 3 and raw.size else [np.atleast_2d(raw)]  # a list could dwarf the file
         return Stored(name, format, shape, parts)
 
+    @staticmethod
+    def of_floats(name: str, values: Sequence[float]) -> "Stored":
+        return Stored.of(name, "F32", (len(values),), np.array(values, np.float32).view(np.uint8))
+
     @property
     def origin(self) -> NDArray[np.uint8]:
         """Where it starts in its file."""
@@ -58,6 +62,16 @@ class Stored(NamedTuple):
         if isinstance(self.parts, Derived):
             return self.derive(shape, lambda part: part[start:stop])
         return self._replace(shape=shape, parts=[part[start:stop] for part in self.parts])
+
+    def transposed(self) -> "Stored":
+        """Each matrix is. Blocks of weights lie along rows, so a quantised one becomes F16."""
+        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        if self.format in ("F32", "F16", "BF16"):
+            return self.derive(shape, lambda part: part.view(np.uint32 if self.format == "F32" else np.uint16).T)
+        import gguf  # which is slow to import, and seldom needed
+
+        kind = gguf.GGMLQuantizationType[self.format]
+        return self.derive(shape, lambda part: gguf.dequantize(part, kind).astype(np.float16).T, "F16")
 
     def require_shape(self, *shape: int) -> "Stored":
         if self.shape != shape:

@@ -7,7 +7,7 @@ from lanewise.compiler import F32, I32, Target, Value, constant, maximum, minimu
 ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer, ties to even, in a float32's low bits
 _LOG_2_HIGH = 355 / 512  # so short that its product with any exponent is exact
 HALF_INFINITY, HALF_NAN = 0x7C00, 0x7E00  # as the bits of a float16
-SWIGLU_LIMIT = 7.0
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 _LOG_TAIL = -1.0000051, -1.15098226, -0.45962007, -0.0521316751, 0.00719438903, -0.000487629879  # a fit, in base 2
 NEGLIGIBLE = -72.0  # weights below this power of two are dropped, which keeps slow subnormal numbers out of sums
 
@@ -83,7 +83,7 @@ def clamped_swiglu(gate: Value, up: Value) -> Value:
     """gpt-oss's."""
     limit = constant(gate.type, SWIGLU_LIMIT)
     gate, up = minimum(limit, gate), maximum(-limit, minimum(limit, up))
-    return gate / (exp(gate * -1.702) + 1.0) * (up + 1.0)
+    return gate / (exp(gate * -SWIGLU_ALPHA) + 1.0) * (up + 1.0)
 
 
 def tanh(x: Value) -> Value:

@@ -37,8 +37,8 @@ def record_mixture(
     tokens: Count,
     k: int,
     x: Input,
-    ids: Input,
-    weights: Input,
+    ids: Input | int,
+    weights: Input | int,
     out: Input,
     residual: Residual | None = None,
     activation: str = "silu",
@@ -72,7 +72,7 @@ def record_mixture(
 class _Slots:
     """Some tokens' slots, sorted into tiles."""
 
-    def __init__(self, recording: Recording, stack: Stack, tokens: Count, k: int, ids: Input) -> None:
+    def __init__(self, recording: Recording, stack: Stack, tokens: Count, k: int, ids: Input | int) -> None:
         self._recording, self._target, self._token_count = recording, stack.matrices[0].target, tokens
         self.count = tokens * k
         self._most_tiles = derive(min, self.count, self.count // MAX_TOKENS + len(stack.matrices))

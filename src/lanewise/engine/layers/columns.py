@@ -29,9 +29,18 @@ class Joined(Rows):
 
     def record(self, run: Recorder, out: Input) -> None:
         for x, size, starts, places in self.pieces:
-            source = {"x": run[x].plus(4 * starts.start), "x_size": x.size, "x_step": starts.step}
-            place = {"out": out.plus(4 * places.start), "out_size": self.size, "out_step": places.step}
-            run.for_each_row(copy_columns, size, len(starts), runs=len(starts), **source, **place)
+            run.for_each_row(
+                copy_columns,
+                size,
+                len(starts),
+                runs=len(starts),
+                x=run[x].plus(4 * starts.start),
+                x_size=x.size,
+                x_step=starts.step,
+                out=out.plus(4 * places.start),
+                out_size=self.size,
+                out_step=places.step,
+            )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -16,7 +16,7 @@ def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
 
 def _stretch(settings: Settings) -> tuple[str, float, int]:
     """The kind of scaling, its factor, and the context before it."""
-    kind = settings.choice("rope.scaling.type", "linear", "none", "yarn", "llama3", "longrope")
+    kind = settings.choice("rope.scaling.type", "linear", "none", "yarn", "llama3", "longrope")  # the last has tensors
     factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1.0))
     context = settings.count("rope.scaling.original_context_length", 0, least=0)
     return kind, factor, context or settings.count("context_length")

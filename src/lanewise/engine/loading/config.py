@@ -30,6 +30,7 @@ _KEYS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
     "final_logit_softcapping": "final_logit_softcapping",
+    "attn_logit_softcapping": "attn_logit_softcapping",
     "query_pre_attn_scalar": "attention.query_scalar",  # GGUF has no name for this, nor for Llama 3's two factors
 }
 _ROPE_KEYS = {
@@ -73,31 +74,41 @@ def config_settings(architecture: Architecture, model_type: str, whole: dict[str
     if "sliding_window" in read and (kinds := read.get("layer_types")):
         settings["attention.sliding_window_pattern"] = [_SLIDES.get(kind, kind) for kind in kinds]
     read_rope = _two_ropes if "rope_local_base_freq" in read else _one_rope
-    settings |= read_rope(config, read)
-    settings |= architecture.settings_from_config(read)
+    rope, rope_settings = read_rope(config, read)
+    if _kind(rope) in architecture.own_rope_types:
+        settings |= rope_settings | _base(rope)
+    else:
+        settings |= rope_settings | _rope(rope, read["max_position_embeddings"])
+    settings |= architecture.settings_from_config(read | {"rope": rope})
     is_tied = bool(read.get("tie_word_embeddings") or whole.get("tie_word_embeddings"))
     return {key: value for key, value in settings.items() if value is not None}, is_tied
 
 
-def _one_rope(config: dict[str, Any], read: dict[str, Any]) -> dict[str, Any]:
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+def _one_rope(config: dict[str, Any], read: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its parameters, and any settings besides theirs."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or read.get("rope_parameters") or {}
     if original := config.get("original_max_position_embeddings"):
         rope = rope | {"original_max_position_embeddings": original}
     rope, settings = {_PARTIAL: (config | read).get(_PARTIAL)} | rope, {}
     if _PARTIAL in read:
         share = Settings({_PARTIAL: rope.pop(_PARTIAL)}).number(_PARTIAL)
-        settings["rope.dimension_count"] = int(Settings(read).count("head_dim") * share)
-    return settings | _rope(rope, read["max_position_embeddings"])
+        count = Settings(read).count
+        size = count("head_dim") if read["head_dim"] else count("hidden_size") // count("num_attention_heads")
+        settings["rope.dimension_count"] = int(size * share)
+    return rope, settings
 
 
-def _two_ropes(config: dict[str, Any], read: dict[str, Any]) -> dict[str, Any]:
+def _two_ropes(config: dict[str, Any], read: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """One for the blocks that have a window, and one for the others."""
-    both = config.get("rope_parameters") or {}
+    both = config.get("rope_parameters") or read.get("rope_parameters") or {}
     local = both.get("sliding_attention") or {}
     refuse_other_values({"sliding_attention.rope_type": _kind(local)}, {"sliding_attention.rope_type": _UNSCALED})
     full = (both.get("full_attention") or {}) | (config.get("rope_scaling") or {})
-    settings = _rope(full, read["max_position_embeddings"])
-    return settings | ({"rope.freq_base_swa": local["rope_theta"]} if "rope_theta" in local else {})
+    return full, {"rope.freq_base_swa": local["rope_theta"]} if "rope_theta" in local else {}
+
+
+def _base(rope: dict[str, Any]) -> dict[str, Any]:
+    return {"rope.freq_base": rope["rope_theta"]} if "rope_theta" in rope else {}
 
 
 def _kind(rope: dict[str, Any]) -> Any:
@@ -111,7 +122,7 @@ def _rope(rope: dict[str, Any], longest: int) -> dict[str, Any]:
     if kind != "default":
         given.choice(_PARTIAL, 1)
     if kind in _UNSCALED:
-        return {"rope.freq_base": rope["rope_theta"]} if "rope_theta" in rope else {}
+        return _base(rope)
     implied = longest / given.count("original_max_position_embeddings", longest) if kind == "yarn" else None
     rope["factor"] = factor = given.number("factor", implied)
     if kind == "yarn" and rope.get("mscale") and rope.get("mscale_all_dim"):

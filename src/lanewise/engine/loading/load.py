@@ -6,6 +6,7 @@ from math import prod
 from numbers import Integral
 
 from lanewise.compiler.targets import choose_target
+from lanewise.engine.loading.adapters import with_adapter
 from lanewise.engine.loading.assembly import Choices
 from lanewise.engine.loading.checkpoint import Checkpoint, read_gguf
 from lanewise.engine.loading.filling import PLAIN_FLOATS
@@ -34,6 +35,7 @@ def load(
     revision: str | None = None,
     chat_template: str | None = None,
     pretokenizer: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Loads a language model.
 
@@ -49,6 +51,7 @@ def load(
         revision: a branch, tag or commit, for a hub name.
         chat_template: the source of a Jinja template, in place of the model's own.
         pretokenizer: a name that llama.cpp has for one, in place of a GGUF file's `tokenizer.ggml.pre`.
+        adapter: a LoRA adapter to apply: a PEFT folder, a .gguf file, or a hub name.
     """
     format = None if quantize is None else check_quantizable(quantize)
     storage = Storage(choose_target(target), thread_count(threads), layout)
@@ -62,6 +65,8 @@ def load(
     checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
     if format and (stored := main_format(checkpoint)) not in PLAIN_FLOATS:
         raise ValueError(f"{source} is quantised already, mostly to {stored}: leave quantize out, or load its floats")
+    if adapter is not None:
+        checkpoint = with_adapter(checkpoint, adapter)
     return Model(str(source), checkpoint, storage, Choices(context, threads, limit, chat_template, pretokenizer))
 
 

@@ -19,6 +19,10 @@ def refuse_other_values(values: Mapping[str, Any], implemented: Mapping[str, Seq
             Settings(values).choice(key, *choices)
 
 
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 1e-30 < value < 1e30
+
+
 class Settings:
     """Without a default, a setting is required. With a `block`, it may be a list that has a value for each."""
 
@@ -54,8 +58,11 @@ class Settings:
         """A zero means that it is not set."""
         if default is not None and self._values.get(key) == 0:
             return default
-        wanted = "a positive number"
-        return float(self._get(key, default, None, wanted, lambda v: type(v) in (int, float) and 1e-30 < v < 1e30))
+        return float(self._get(key, default, None, "a positive number", _is_positive))
+
+    def numbers(self, key: str) -> list[float]:
+        wanted = "a list of positive numbers"
+        return list(self._get(key, None, None, wanted, lambda v: isinstance(v, list) and all(map(_is_positive, v))))
 
     def choice(self, key: str, *choices: Any) -> Any:
         """The first is the default."""

@@ -75,10 +75,9 @@ class Weights:
         a = self.matrix(f"{name}.lora_a", *experts, rank, cols, role="adapter")
         return a, self.matrix(f"{name}.lora_b", *experts, rows, rank, role="adapter")
 
-    def skip(self, *names: str) -> None:
+    def skip(self, *prefixes: str) -> None:
         """Tensors that a file may have, and that the reference does not use either."""
-        for name in names:
-            self._unused.pop(name, None)
+        self._unused = {name: tensor for name, tensor in self._unused.items() if not name.startswith(prefixes)}
 
     def refuse_unused(self) -> None:
         if self._unused:

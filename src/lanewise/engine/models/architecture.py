@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lanewise.engine.layers import Rows, Scope
 from lanewise.engine.loading.settings import Settings
@@ -39,6 +42,26 @@ def _as_they_are(tensors: Tensors, settings: Settings) -> None:
     pass
 
 
+class Order(NamedTuple):
+    """A matrix in a GGUF file is `in_safetensors.take(indices, axis)`."""
+
+    indices: NDArray[np.intp]
+    axis: int = 0
+
+
+def _in_order(settings: Settings, block: int, name: str, shape: tuple[int, ...]) -> None:
+    pass
+
+
+def pairs_side_by_side(settings: Settings, block: int, name: str, shape: tuple[int, ...]) -> Order | None:
+    """The `gguf_order` of the families whose rotary pairs are neighbours there, and halves of a head in safetensors."""
+    if name not in ("attn_q", "attn_k"):
+        return None
+    queries = settings.count("attention.head_count", block=block)
+    size = settings.count("attention.key_length", settings.count("embedding_length") // queries)
+    return Order(np.arange(shape[0]).reshape(-1, 2, size // 2).transpose(0, 2, 1).ravel())
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str  # in a GGUF file
@@ -50,7 +73,11 @@ class Architecture:
     fixed_in_config: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # likewise, for transformers
     tensor_names: dict[str, str] = field(default_factory=dict)  # in safetensors, besides the common ones
     settings_from_gguf: Callable[[Values], Values] = _no_more  # those that some converter leaves out, or renames
-    settings_from_config: Callable[[Values], Values] = _no_more  # those that are more than a renaming
+    # Those that are more than a renaming. It also gets the rotary parameters, as "rope".
+    settings_from_config: Callable[[Values], Values] = _no_more
+    own_rope_types: tuple[str, ...] = ()  # which `settings_from_config` reads
+    # How the converter reorders a block's matrix of this name and shape, so that an adapter can follow.
+    gguf_order: Callable[[Settings, int, str, tuple[int, ...]], Order | None] = _in_order
     # Cuts up or converts, in place, the tensors that some file has in another form than `forward` takes.
     rearrange: Callable[[Tensors, Settings], None] = _as_they_are
     activation: str = "silu"

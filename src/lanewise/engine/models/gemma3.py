@@ -1,5 +1,6 @@
 """Gemma 3's text model: mostly sliding windows, a norm after each part as well as before, and GELU."""
 
+from collections.abc import Callable
 from functools import partial
 from math import sqrt
 
@@ -22,26 +23,37 @@ from lanewise.engine.models.architecture import Architecture, Values
 _WINDOW_PERIOD = 6
 _EPSILON = "attention.layer_norm_rms_epsilon"
 _STRETCHED_CONTEXT = 131_072  # of the sizes from 4B up, which all have linear scaling by 8
-_BLOCKS_IN_27B = 62  # the one size whose scores are not scaled by the head's size, which its GGUF file does not say
+_BLOCKS_IN_27B = 62
 
 
 def forward(model: Scope) -> Rows:
+    return with_attention(_attention, model)
+
+
+def with_attention(attend: Callable[[Scope, Rows], Rows], model: Scope) -> Rows:
+    """Gemma 2 differs only in that."""
     norm = partial(rms_norm, plus_one=True)
     x = embed(model, scale=sqrt(model.size))
     for block in model.blocks():
         model.hidden_states.append(x)
-        x += norm(block, "post_attention_norm", _attention(block, norm(block, "attn_norm", x)))
+        x += norm(block, "post_attention_norm", attend(block, norm(block, "attn_norm", x)))
         x += norm(block, "post_ffw_norm", mlp(block, norm(block, "ffn_norm", x), "gelu"))
     return unembed(model, norm(model, "output_norm", x), cap=model.settings.number("final_logit_softcapping", 0.0))
 
 
 def _attention(block: Scope, x: Rows) -> Rows:
     settings, heads = block.settings, attention_heads(block)
-    usual_scalar = block.size / heads.queries if block.block_count == _BLOCKS_IN_27B else heads.size
-    scale = 1 / sqrt(settings.number("attention.query_scalar", usual_scalar))
+    scale = score_scale(block, _BLOCKS_IN_27B)
     window = sliding_window(settings, block.index, _WINDOW_PERIOD)
     rope = Rope.plain(heads.size, settings.number("rope.freq_base_swa", 1e4)) if window else None
     return attention(block, x, scale=scale, norms=head_norms(block, plus_one=True), rope=rope, window=window)
+
+
+def score_scale(block: Scope, blocks_in_27b: int) -> float:
+    """That is the one size whose scores are not scaled by the head's size, which its GGUF file does not say."""
+    heads = attention_heads(block)
+    usual_scalar = block.size / heads.queries if block.block_count == blocks_in_27b else heads.size
+    return 1 / sqrt(block.settings.number("attention.query_scalar", usual_scalar))
 
 
 def _as_ollama_means_them(settings: Values) -> Values:

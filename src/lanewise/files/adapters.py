@@ -1,0 +1,111 @@
+"""The files of a LoRA adapter: a PEFT folder, or a GGUF file."""
+
+import os
+import re
+from math import sqrt
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lanewise.files.choosing import ADAPTER
+from lanewise.files.errors import ModelFileError
+from lanewise.files.folders import files_in
+from lanewise.files.hub_client import prepare_hub_client
+from lanewise.files.hub_names import parse_hub_name
+from lanewise.files.json import read_json
+from lanewise.files.safetensors import read_tensors
+from lanewise.files.shards import read_shards
+from lanewise.files.sources import find_source
+from lanewise.files.stored import Stored
+
+_WEIGHTS = "adapter_model.safetensors"
+# Each of these makes it more than `scale * B @ A` on every token.
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "alora_invocation_tokens"),
+    *("layer_replication", "target_parameters", "trainable_token_indices", "arrow_config"),
+)
+_CHANGE_THE_BASE = "pissa", "olora", "corda", "loftq", "lora_ga"
+_IN_PEFT = re.compile(r"base_model\.model\.(?P<module>.*)\.lora_(?P<side>[AB])\.weight")
+_IN_GGUF = re.compile(r"(?P<module>.*)\.weight\.lora_(?P<side>[ab])")
+
+
+class LowRank(NamedTuple):
+    a: Stored
+    b: Stored
+    scale: float
+
+
+class Adapter(NamedTuple):
+    architecture: str | None  # that a GGUF file is for
+    modules: dict[str, LowRank]  # by the name of the matrix that each is added to, less ".weight"
+
+
+def read_adapter(source: str | os.PathLike[str]) -> Adapter:
+    path = Path(os.path.expanduser(source))
+    if ADAPTER in (files := files_in(path, depth=1)):
+        return _read_peft(files[ADAPTER], files.get(_WEIGHTS, path / _WEIGHTS))
+    name = parse_hub_name(source, None) if isinstance(source, str) and not os.path.exists(path) else None
+    if name and not name.quant:
+        prepare_hub_client()
+        from lanewise.files.hub import download  # the hub's client is slow to import
+
+        return _read_peft(*(download(name, name.revision, file) for file in (ADAPTER, _WEIGHTS)))
+    if (path := find_source(source).path).is_dir():
+        raise ModelFileError(f"it has no {ADAPTER}")
+    return _read_gguf(path)
+
+
+def _read_peft(config_path: Path, weights_path: Path) -> Adapter:
+    config = read_json(config_path)
+    if (kind := config.get("peft_type")) != "LORA":
+        raise ModelFileError(f"its peft_type is {kind!r:.60}, and lanewise applies only LORA")
+    if variant := next((name for name in _VARIANTS if config.get(name)), None):
+        raise ModelFileError(f"it has {variant}, which lanewise does not apply: merge it into its model")
+    if str(start := config.get("init_lora_weights")).startswith(_CHANGE_THE_BASE):
+        raise ModelFileError(f"its init_lora_weights is {start!r:.60}, which changes the model: save it as plain LoRA")
+    # PEFT may save copies of the model's own embeddings.
+    tensors = [each for each in read_tensors(weights_path) if not each.name.endswith(".base_layer.weight")]
+    modules = {}
+    for module, (a, b) in _pairs(tensors, _IN_PEFT).items():
+        rank = _rank(b)
+        modules[module] = LowRank(a, b, _alpha(config, module) / (sqrt(rank) if config.get("use_rslora") else rank))
+    return Adapter(None, modules)
+
+
+def _alpha(config: dict[str, Any], module: str) -> float:
+    try:
+        patterns = (config.get("alpha_pattern") or {}).items()
+        own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        return float(next(own, config.get("lora_alpha", 8)))
+    except (AttributeError, TypeError, ValueError, re.error) as error:
+        raise ModelFileError(f"its lora_alpha or its alpha_pattern is wrong: {error}") from None
+
+
+def _read_gguf(path: Path) -> Adapter:
+    file, tensors = read_shards(path)
+    metadata = file.metadata
+    if metadata.get("adapter.type") != "lora":
+        raise ModelFileError("its adapter.type is not 'lora'")
+    if "adapter.alora.invocation_tokens" in metadata:
+        raise ModelFileError("it has adapter.alora.invocation_tokens, which lanewise does not apply")
+    if type(alpha := metadata.get("adapter.lora.alpha", 0)) not in (int, float):
+        raise ModelFileError(f"its adapter.lora.alpha is {alpha!r:.60}, and must be a number")
+    pairs = _pairs([*tensors.values()], _IN_GGUF).items()
+    modules = {module: LowRank(a, b, alpha / _rank(b) if alpha else 1.0) for module, (a, b) in pairs}
+    return Adapter(str(metadata.get("general.architecture")), modules)
+
+
+def _rank(b: Stored) -> int:
+    return max(b.shape[-1], 1)
+
+
+def _pairs(tensors: list[Stored], pattern: re.Pattern[str]) -> dict[str, tuple[Stored, Stored]]:
+    found: dict[str, dict[str, Stored]] = {}
+    for tensor in tensors:
+        if not (match := pattern.fullmatch(tensor.name)) or len(tensor.shape) < 2:
+            raise ModelFileError(f"lanewise has no use for its tensor {tensor.name!r}: merge it into its model")
+        found.setdefault(match["module"], {})[match["side"].lower()] = tensor
+    if not found:
+        raise ModelFileError("it has no tensors")
+    if lone := next((module for module, sides in found.items() if len(sides) < 2), None):
+        raise ModelFileError(f"it has only one of the two matrices for {lone!r}")
+    return {module: (sides["a"], sides["b"]) for module, sides in found.items()}
