@@ -254,3 +254,23 @@ def test_the_trials_of_a_template_share_its_limit_on_time(monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 2000)
     with pytest.raises(ModelFileError, match="seconds"):
         rendered("{% for _ in range(1000) %}{% endfor %}{{ raise_exception('no') }}")
+
+
+THOUGHT = "<|channel|>analysis<|message|>hmm<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        (f"{THOUGHT}<|channel|>final<|message|>b", "hmm/b"),
+        ("<|channel|>analysis<|message|>hmm", "hmm/"),
+        (f"{THOUGHT}<|channel|>fin", "hmm/"),
+        (f"{THOUGHT}<|channel|>commentary to=functions.sky <|constrain|>json<|message|>{OSLO[1:-1]}", f"hmm/{OSLO}"),
+        (f" to=functions.sky<|channel|>commentary json<|message|>{OSLO[1:-1]}", f"/{OSLO}"),
+        ("b <|channel|>", "/b <|channel|>"),
+    ],
+)
+def test_a_reply_in_channels_can_come_back_as_it_was_written(written, expected):
+    template = each("[{{ m.thinking }}/{{ m.content }}" + CALLS + "]", after="<|channel|>")
+    assert rendered(template, [user("a"), reply(written), user("c")]) == f"[/a][{expected}][/c]<|channel|>"
+    assert rendered(PLAIN, [user("a"), reply(written)]) == f"[user a][assistant {written}]"

@@ -553,3 +553,30 @@ def test_importing_leaves_the_libraries_until_they_are_needed(python):
 def test_a_long_control_token_is_quoted_whole_or_unfinished():
     quoter = Quoter([long := f"<{'a' * 200}>", f"{long}b", "<b>"])
     assert [quoter.quote(text) != text for text in (f"{long} c", f"{long[:-1]} ", f"{long[:-1]} c")] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("markers", "ends"),
+    [
+        (["<|end|>", "<|user|>"], ["<|end|>"]),
+        (["<|end|>", "<|return|>", "<|call|>"], ["<|return|>", "<|call|>"]),
+        (["<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>"], ["<turn|>", "<|tool_response>"]),
+    ],
+    ids=["phi", "gpt-oss", "gemma-4"],
+)
+def test_a_family_ends_its_replies_with_its_own_tokens(markers, ends):
+    tokens = [*LETTERS, *markers]
+    assert spelt(sorted(byte_level(tokens=tokens).stops - {EOS, END}), tokens) == ends
+
+
+def test_smollm3_takes_whole_words_though_its_file_names_smaug():
+    tokenizer = byte_level(pre="smaug-bpe", general={"general.architecture": "smollm3"})
+    assert spelt(tokenizer.encode("world")) == ["world"]
+
+
+def test_a_user_cannot_spell_a_turn_that_deepseek_does_not_call_special(folder):
+    backend, turn = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), "<\uff5cUser\uff5c>"
+    backend.add_tokens([turn])
+    backend.save(str(folder / "tokenizer.json"))
+    tokenizer = tokenizer_from_folder(folder)
+    assert backend.token_to_id(turn) in set(tokenizer.encode(turn, special=True)) - set(tokenizer.encode(turn))

@@ -8,6 +8,7 @@ from typing import Any
 from lanewise.files.errors import ModelFileError
 from lanewise.text.chat import ChatTemplate
 from lanewise.text.fitting import CALL, RESULT, SYSTEM, USER, Fitter
+from lanewise.text.harmony import CHANNEL, with_channels_apart
 from lanewise.text.messages import REASONING_FIELDS, Message, standardise
 from lanewise.text.quoting import CUT, Quoter
 from lanewise.text.sandbox import sharing_time
@@ -23,6 +24,7 @@ class Prompter:
     def __init__(self, source: str, named_tokens: Mapping[str, str], quoter: Quoter, ends: Set[str]) -> None:
         self._template, self._quoter, self._ends = ChatTemplate(source), quoter, ends
         self._constants = {"tools": None, "documents": None, "add_generation_prompt": False, **named_tokens}
+        self._has_channels = any(CHANNEL in string for string in self._template.strings)
         with sharing_time():
             self._fitter = Fitter(self._template, self._constants)
             # A reply may have control tokens of its own, but none with which it could speak for someone else.
@@ -40,7 +42,10 @@ class Prompter:
     ) -> str:
         """`continued` is the field of the last message that the model is to go on with."""
         variables = self._quoter.quote_all(self._checked(variables)) | {"add_generation_prompt": opens_reply}
-        messages = [*map(self._quoted, standardise(given, self._template.strings))]
+        messages = standardise(given, self._template.strings)
+        if self._has_channels:
+            messages = standardise([*map(with_channels_apart, messages)], self._template.strings)
+        messages = [*map(self._quoted, messages)]
         if continued:
             messages[-1] = _with_cut(messages[-1], continued)
         text = self._template.render(self._fitter.fit(messages, variables), clock)

@@ -16,7 +16,7 @@ from lanewise.text.from_parts import BERT_CLASSES, backend_from_parts, tokenizer
 from lanewise.text.growth import check_growth
 from lanewise.text.templates import Templates
 from lanewise.text.tokenizer import Tokenizer
-from lanewise.text.vocabulary import Vocabulary, end_tokens
+from lanewise.text.vocabulary import Vocabulary, end_tokens, looks_like_control
 
 if TYPE_CHECKING:
     import tokenizers
@@ -54,7 +54,7 @@ def _tokenizer(path: Path, chat_template: str | None, pretokenizer: str | None) 
     roles = {name: token for name, text in named.items() if (token := backend.token_to_id(text)) is not None}
 
     added = backend.get_added_tokens_decoder()
-    controls = {token for token, entry in added.items() if entry.special}
+    controls = {token for token, entry in added.items() if entry.special or looks_like_control(entry.content)}
     special = [*named.values(), *_other_special_tokens(declared)]
     found = {token for token in map(backend.token_to_id, special) if token is not None}
     controls |= found & added.keys() if is_whole else found

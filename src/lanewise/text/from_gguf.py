@@ -69,6 +69,8 @@ def _byte_level(fields: Fields, tokens: Tokens, chosen: str | None) -> _Built:
     name = fields.value("ggml.pre", str, "") if chosen is None else chosen
     problem = f"the pre-tokeniser is {name!r:.40}" if name else "the file has no tokenizer.ggml.pre"
     family = find_pretokenizer(chosen, name, problem)
+    if chosen is None and fields.architecture == "smollm3":  # the converter cannot tell its tokenizer from Smaug's
+        family = family._replace(whole_words=True)
     nfc = fields.value("ggml.normalizer.nfc", bool, False)
     backend = backends.byte_level(tokens.ids, fields.merges(), _MERGES, family, nfc)
     _add_whole_tokens(backend, tokens)
@@ -108,7 +110,7 @@ def _unigram(fields: Fields, tokens: Tokens) -> _Built:
     from tokenizers import Tokenizer, models
 
     if tokens.unknown is None:
-        raise ModelFileError("the file's Unigram vocabulary has no tokenizer.ggml.unknown_token_id")
+        raise ModelFileError("the file's Unigram vocabulary has no unknown token")
     # Added tokens take their ids from the model, and the real one is not to know the control tokens.
     whole = {spelling: token for token in tokens.added if (spelling := tokens.spellings[token]) in tokens.ids}
     backend = Tokenizer(models.WordLevel(whole, tokens.unknown))

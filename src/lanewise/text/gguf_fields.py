@@ -70,6 +70,8 @@ class Tokens:
             raise ModelFileError("tokenizer.ggml.tokens is empty")
         self.types = np.array(fields.array("ggml.token_type", int, like=[NORMAL] * len(spellings)))
         self.roles = _roles(fields, model, spellings)
+        if model == "t5" and (unknowns := self._having(UNKNOWN)):  # the converter may give only the type
+            self.roles.setdefault("unknown", min(unknowns))
         if model == "bert":
             self.types[[self.roles[role] for role in _BERT_TOKENS if role in self.roles]] = CONTROL
             spellings = wordpiece.from_gguf_spelling(spellings, self._having(CONTROL, UNKNOWN))

@@ -37,6 +37,11 @@ def end_tokens(find: Callable[[str], int | None], controls: Set[int]) -> set[int
     return ends | {token for token in controls & {find("</s>")} if token is not None}
 
 
+def looks_like_control(added: str) -> bool:
+    """For a folder's added tokens: DeepSeek's do not call even the one that opens a user's turn special."""
+    return added in MISLABELLED_CONTROLS or (added.startswith("<\uff5c") and added.endswith("\uff5c>"))
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     size: int
