@@ -2,10 +2,12 @@
 
 import json
 import logging
+import runpy
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import redirect_stderr
+from contextlib import ExitStack, redirect_stderr
 from io import StringIO
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -18,6 +20,9 @@ import tiny
 import torch
 import transformers
 from conversion.base import TextModel
+from conversion.gemma import Gemma2Model, Gemma4Model
+from conversion.glm import Glm4MoeLiteModel
+from conversion.phi import Phi3MiniModel
 
 import lanewise as lw
 
@@ -33,11 +38,13 @@ class Case(NamedTuple):
     options: Sequence[str] = ()  # for the converter
     lost: Mapping[str, Any] = {}  # what the file implies, in place of the settings that the converter drops
     predicts: bool = False  # whether the folder is given a block that guesses further tokens
+    unlike_llama_cpp: str = ""  # why it is compared only with transformers
 
 
 _YARN = tiny.VARIANTS["qwen2"]["rope_parameters"]
-# llama.cpp takes no dense layer among mixtures, and no DeltaNet whose keys and values differ in size.
-_REFUSED = "qwen3moe_mixed", "qwen35_uneven"
+# llama.cpp takes no dense layer among mixtures, and no DeltaNet whose keys and values differ in size. Its converter
+# knows Ministral 8B only as a Mistral.
+_REFUSED = "qwen3moe_mixed", "qwen35_uneven", "ministral"
 # It also adds this epsilon to the lengths of DeltaNet's keys, where transformers adds 1e-6, which real models have.
 _REAL_EPSILON = {"rms_norm_eps": 1e-6}
 CASES = {name: Case(name) for name in tiny.VARIANTS if name not in _REFUSED} | {
@@ -48,11 +55,17 @@ CASES = {name: Case(name) for name in tiny.VARIANTS if name not in _REFUSED} | {
     ),
     "qwen35": Case("qwen35", _REAL_EPSILON, ["--no-mtp"]),
     "qwen35moe": Case("qwen35moe", _REAL_EPSILON, ["--no-mtp"]),
+    "gpt_oss": Case("gpt_oss", unlike_llama_cpp="it ignores YaRN's truncate"),
+    "gpt_oss unscaled": Case("gpt_oss", {"rope_parameters": tiny.rope()}),
+    "phi3": Case("phi3", unlike_llama_cpp="it ignores Phi-3's window"),
+    "deepseek_v2": Case("deepseek_v2", unlike_llama_cpp="it knows a Lite model by its count of blocks"),
+    "deepseek_v2_groups": Case("deepseek_v2_groups", unlike_llama_cpp="it ranks V2's groups as it does V3's"),
     "prediction block": Case("qwen35", _REAL_EPSILON | {"mtp_num_hidden_layers": 1}, predicts=True),
     "YaRN with attn_factor": Case("qwen3", {"rope_parameters": _YARN | {"attn_factor": 0.878}}),
     "no shared expert": Case("qwen3moe", {"shared_expert_intermediate_size": 0}),
     "fused attention": Case("qwen2", options=["--fuse-qkv"]),
 }
+_ADAPTED = "llama", "phi3"
 
 
 def check_models(binaries: Path | None) -> Iterator[tuple[bool, str]]:
@@ -65,6 +78,9 @@ def check_models(binaries: Path | None) -> Iterator[tuple[bool, str]]:
                     yield passed, f"{name}: {line}"
             except (ValueError, OSError) as error:
                 yield False, f"{name}: {error}"
+    for variant in _ADAPTED:
+        with TemporaryDirectory() as folder:
+            yield from check_adapter(variant, Path(folder))
 
 
 def check_case(case: Case, folder: Path, binaries: Path | None) -> Iterator[tuple[bool, str]]:
@@ -80,13 +96,27 @@ def check_case(case: Case, folder: Path, binaries: Path | None) -> Iterator[tupl
     yield error < CLOSE, f"logits within {error:.1e} of transformers'{dropped}"
     if model.tokenize(TEXT) != transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(TEXT):
         yield False, "its tokens are not transformers'"
-    if binaries:
+    if binaries and not case.unlike_llama_cpp:
         tokens, theirs = run_llama_cpp(binaries, path)
         if tokens != model.tokenize(TEXT)[:CONTEXT]:
             yield False, "its tokens are not llama.cpp's"
         ours = model.logits(tokens)[CONTEXT // 2 : -1]
         error = distance(centred(ours), centred(theirs))
         yield error < CLOSE, f"logits within {error:.1e} of llama.cpp's"
+
+
+def check_adapter(variant: str, folder: Path) -> Iterator[tuple[bool, str]]:
+    """Each form of a PEFT adapter on each form of its model."""
+    base, adapter, converted = tiny.save_folder(variant, folder / "base"), folder / "adapter", folder / "adapter.gguf"
+    with torch.no_grad():
+        expected = tiny.save_adapter(variant, adapter)(torch.tensor(TOKENS)[None]).logits[0].numpy()
+    script = Path(convert_hf_to_gguf.__file__).with_name("convert_lora_to_gguf.py")
+    arguments = script, adapter, "--base", base, "--outtype", "f32", "--outfile", converted
+    with patch("sys.argv", [*map(str, arguments)]), redirect_stderr(StringIO()):
+        runpy.run_path(str(script), run_name="__main__")
+    for model, term in product((base, convert(base, CASES[variant].options)), (adapter, converted)):
+        error = distance(lw.load(model, adapter=term).logits(TOKENS), expected)
+        yield error < 2 * CLOSE, f"{variant}: {term.name} on {model.name}: logits within {error:.1e} of PEFT's"
 
 
 def add_prediction_block(path: Path, model: Any) -> None:
@@ -102,11 +132,18 @@ def add_prediction_block(path: Path, model: Any) -> None:
 def convert(folder: Path, options: Sequence[str]) -> Path:
     """The converter knows a pretokenizer only by a hash of a published vocabulary, so it is told the tiny one's."""
     path = folder / "model.gguf"
-    with (
-        patch("sys.argv", ["convert", str(folder), "--outtype", "f32", "--outfile", str(path), *options]),
-        patch.object(TextModel, "get_vocab_base_pre", return_value="gpt-2"),
-        redirect_stderr(StringIO()),  # its progress bars
-    ):
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        enter(patch("sys.argv", ["convert", str(folder), "--outtype", "f32", "--outfile", str(path), *options]))
+        enter(patch.object(TextModel, "get_vocab_base_pre", return_value="gpt-2"))
+        for family in (
+            Gemma2Model,
+            Gemma4Model,
+            Glm4MoeLiteModel,
+            Phi3MiniModel,
+        ):  # which expect their own kinds of vocabulary
+            enter(patch.object(family, "set_vocab", TextModel._set_vocab_gpt2))
+        enter(redirect_stderr(StringIO()))  # its progress bars
         convert_hf_to_gguf.main()
     return path
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+from test_settings import folder_with
 
 import lanewise as lw
 from lanewise.engine.state import sequence
@@ -28,6 +29,8 @@ def load(tmp_path_factory):
 
     @cache
     def path(name):
+        if name not in tiny.IN_GGUF:
+            return folder_with({"max_position_embeddings": 2048}, name, tmp_path_factory.mktemp("long"))
         architecture, metadata, tensors = tiny.gguf_parts(name)
         metadata[f"{architecture}.context_length"] = 2048
         return tiny.write_gguf(tmp_path_factory.mktemp("long") / "m.gguf", architecture, metadata, tensors)
@@ -250,8 +253,14 @@ def random_request(rng, texts, drafts):
     return prompt, options, drafts[rng.integers(len(drafts))]
 
 
-@every_kind
-@pytest.mark.parametrize(("seed", "room", "threads"), [(0, None, 2), (1, 640, 1), (2, 640, 3), (3, 1500, 2)])
+_SETUPS = (0, None, 2), (1, 640, 1), (2, 640, 3), (3, 1500, 2)
+_FAMILIES = "gemma2", "gemma4", "gpt_oss", "phi3", "ministral3", "smollm3", "deepseek_v3"
+
+
+@pytest.mark.parametrize(
+    ("name", "seed", "room", "threads"),
+    [(name, *setup) for name in KINDS.values() for setup in _SETUPS] + [(name, 1, 640, 2) for name in _FAMILIES],
+)
 def test_any_arrivals_cancellations_drafts_evictions_and_interrupts(name, seed, room, threads, load, monkeypatch):
     monkeypatch.setattr(sequence, "WINDOWS_KEPT", 128)
     monkeypatch.setattr("lanewise.engine.scheduling.admission.WINDOWS_KEPT", 128)

@@ -247,6 +247,20 @@ def save_folder(name, folder, dtype=torch.float32, **save_options):
     return folder
 
 
+def save_adapter(name, folder, **settings):
+    """Saves a random adapter with PEFT. Returns the model that has it."""
+    import peft
+
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
+    model = peft.get_peft_model(copy.deepcopy(reference(name)), config).requires_grad_(False)
+    for key, parameter in model.named_parameters():
+        if "lora_" in key:
+            noise = np.random.default_rng(zlib.crc32(key.encode())).standard_normal(parameter.shape)
+            parameter.copy_(torch.from_numpy(0.4 * noise / np.sqrt(parameter.shape[-1])))
+    model.save_pretrained(folder, save_embedding_layers="lm_head" in config.target_modules)
+    return model.eval()
+
+
 def gguf_parts(name):
     """The architecture, metadata and tensors that llama.cpp's converter writes, less its `general.*` keys."""
     model = reference(name)

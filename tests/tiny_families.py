@@ -31,7 +31,9 @@ _LATENT = {
 }
 
 VARIANTS = {
-    "gemma2": recipe("gemma2", **_GEMMA, query_pre_attn_scalar=32, attn_logit_softcapping=3.0),
+    "gemma2": recipe(
+        "gemma2", **_GEMMA, query_pre_attn_scalar=32, attn_logit_softcapping=3.0, rope_parameters=rope(base=1e4)
+    ),
     "gemma4": recipe(
         "gemma4_text",
         **_GEMMA4,
@@ -92,7 +94,7 @@ VARIANTS = {
     ),
     "deepseek_v3": recipe(
         "deepseek_v3",
-        **_LATENT,
+        **_LATENT | {"n_routed_experts": 16},
         n_group=4,
         topk_group=2,
         scoring_func="sigmoid",

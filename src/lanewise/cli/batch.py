@@ -16,11 +16,12 @@ from lanewise.engine import NUMERICS
 from lanewise.engine.loading.checkpoint import read_gguf
 from lanewise.engine.loading.filling import PLAIN_FLOATS
 from lanewise.engine.loading.load import main_format
+from lanewise.files.adapters import adapter_files
 from lanewise.integrations.batch.job import Job, Task
 from lanewise.integrations.batch.lines import open_lines
 from lanewise.integrations.batch.records import date_in, failure_in, numerics_in
 from lanewise.integrations.batch.resuming import check_output, open_output
-from lanewise.integrations.batch.tags import Setup, tagged_tasks
+from lanewise.integrations.batch.tags import Setup, files_digest, tagged_tasks
 
 
 def batch(
@@ -85,7 +86,9 @@ def batch(
     check_output(output, prompts)
     with open_lines(prompts) as lines:
         total, source = sum(1 for _ in lines), loading.find(model)
-        setup = Setup(loading.quantize or source.quantize, loading.context, loading.template, loading.pretokenizer)
+        adapter = loading.adapter and files_digest(adapter_files(loading.adapter))
+        quantize = loading.quantize or source.quantize
+        setup = Setup(quantize, loading.context, loading.template, loading.pretokenizer, adapter)
         tasks = tagged_tasks(lines, source.path, task, setup)
         with open_output(output, tasks) as file:
             tally = _Tally(prompts)

@@ -39,19 +39,24 @@ class Adapter(NamedTuple):
     modules: dict[str, LowRank]  # by the name of the matrix that each is added to, less ".weight"
 
 
-def read_adapter(source: str | os.PathLike[str]) -> Adapter:
+def adapter_files(source: str | os.PathLike[str]) -> list[Path]:
+    """A GGUF file; or PEFT's config, and then its weights. They are fetched from the hub if need be."""
     path = Path(os.path.expanduser(source))
     if ADAPTER in (files := files_in(path, depth=1)):
-        return _read_peft(files[ADAPTER], files.get(_WEIGHTS, path / _WEIGHTS))
+        return [files[ADAPTER], files.get(_WEIGHTS, path / _WEIGHTS)]
     name = parse_hub_name(source, None) if isinstance(source, str) and not os.path.exists(path) else None
     if name and not name.quant:
         prepare_hub_client()
         from lanewise.files.hub import download  # the hub's client is slow to import
 
-        return _read_peft(*(download(name, name.revision, file) for file in (ADAPTER, _WEIGHTS)))
+        return [download(name, name.revision, file) for file in (ADAPTER, _WEIGHTS)]
     if (path := find_source(source).path).is_dir():
-        raise ModelFileError(f"it has no {ADAPTER}")
-    return _read_gguf(path)
+        raise ModelFileError(f"{source} is not an adapter: it has no {ADAPTER}")
+    return [path]
+
+
+def read_adapter(files: list[Path]) -> Adapter:
+    return _read_gguf(*files) if len(files) == 1 else _read_peft(*files)
 
 
 def _read_peft(config_path: Path, weights_path: Path) -> Adapter:

@@ -10,7 +10,7 @@ from lanewise.engine.loading.filling import PLAIN_FLOATS, as_floats
 from lanewise.engine.loading.huggingface import in_gguf_terms
 from lanewise.engine.loading.settings import Settings
 from lanewise.engine.models.architecture import Order
-from lanewise.files.adapters import Adapter, LowRank, read_adapter
+from lanewise.files.adapters import Adapter, LowRank, adapter_files, read_adapter
 from lanewise.files.errors import ModelFileError
 from lanewise.files.stored import Stored
 
@@ -20,9 +20,9 @@ _IN_A_BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
 
 
 def with_adapter(checkpoint: Checkpoint, source: str | os.PathLike[str]) -> Checkpoint:
-    tensors = dict(checkpoint.tensors)
+    tensors, files = dict(checkpoint.tensors), adapter_files(source)
     try:
-        adapter = read_adapter(source)
+        adapter = read_adapter(files)
         for name, term in _in_its_terms(checkpoint, adapter).items():
             _check_fit(checkpoint, name, term)
             if checkpoint.is_gguf != (adapter.architecture is not None):

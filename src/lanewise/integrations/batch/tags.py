@@ -34,6 +34,7 @@ class Setup(NamedTuple):
     context: int | None = None
     chat_template: str | None = None
     pretokenizer: str | None = None
+    adapter: str | None = None  # its `files_digest`
 
 
 def tagged_tasks(lines: Iterable[Line], model: Path, task: Task, setup: Setup) -> dict[str, Task]:
@@ -54,6 +55,10 @@ def tagged_tasks(lines: Iterable[Line], model: Path, task: Task, setup: Setup) -
         described = {"sampling": _values(old.sampling, _OLD_OPTIONS), **_values(old, _OLD_TASK)}
         tasks[tag(_old_model_files(model), json.dumps([described, setup.quantize, setup.context]))] = old
     return tasks
+
+
+def files_digest(files: Iterable[Path]) -> str:
+    return _digest(map(_contents, files))
 
 
 def differences(tag: str, other: str) -> str:
