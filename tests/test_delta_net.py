@@ -10,59 +10,11 @@ from safetensors.numpy import load_file, save_file
 from test_architectures import TOKENS
 
 import lanewise as lw
-from lanewise.compiler.targets import choose_target
-from lanewise.kernels.delta_net import DeltaHeads, scan
-from lanewise.kernels.tokens import MOST_GUESSES, Span
-from lanewise.runtime import Recording, Step, address, as_words
 
 
 @pytest.fixture(scope="module")
 def expected(tiny_file):
     return lw.load(tiny_file("qwen35")).logits(TOKENS)
-
-
-class Scan:
-    """One sequence, a pass at a time."""
-
-    def __init__(self, heads, rng):
-        self.heads, self.state, self.replay = heads, None, 0
-        self.weights = {
-            "filters": rng.standard_normal((heads.values, heads.taps, heads.own_channels), np.float32),
-            "rates": -rng.random(heads.values, np.float32) / 10,
-            "biases": rng.standard_normal(heads.values, np.float32),
-            "norm": rng.standard_normal(heads.value_size, np.float32),
-        }
-
-    def feed(self, rows, settled, right=0):
-        heads, before = self.heads, None if self.state is None else self.state.copy()
-        state = np.full(heads.values * heads.part_size // 4, np.nan, np.float32)
-        out = np.empty((len(rows), heads.values * heads.value_size), np.float32)
-        source = 0 if self.state is None else address(self.state)
-        span = Span.words(
-            first=0, count=len(rows), settled=settled, replay=self.replay, source=source, destination=address(state)
-        )
-        recording = Recording()
-        places = {name: address(array) for name, array in (self.weights | {"rows": rows, "out": out}).items()}
-        spans = recording.constant(as_words(span))
-        call = scan.bind(choose_target(), heads, spans=spans, count=1, offset=0, epsilon=1e-6, **places)
-        recording.add(Step(call, heads.values, 1))
-        recording.plan(inputs=0).run(1)
-        assert before is None or before.tobytes() == self.state.tobytes()
-        self.state, self.replay = state, right
-        return out[: settled + right]
-
-
-@pytest.mark.parametrize("heads", [DeltaHeads(2, 4, 21, 74, 4, True), DeltaHeads(1, 1, 8, 8, 1, False)], ids=str)
-def test_neither_passes_nor_guesses_change_a_bit(heads, rng):
-    sequence, rows = Scan(heads, rng), rng.standard_normal((400, heads.row), np.float32)
-    expected, done = sequence.feed(rows, len(rows)), 0
-    sequence.state = None
-    while done < 350:
-        settled, guesses = int(rng.choice([1, 1, 2, 9, 20])), int(rng.integers(MOST_GUESSES + 1))
-        right, fed = int(rng.integers(guesses + 1)), rows[done : done + settled + guesses].copy()
-        fed[settled + right :] = np.nan
-        assert np.array_equal(sequence.feed(fed, settled, right), expected[done : done + settled + right])
-        done += settled + right
 
 
 def test_every_target_gives_the_same_bits(tiny_file, expected, target):

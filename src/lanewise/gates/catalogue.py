@@ -11,7 +11,6 @@ from lanewise.kernels.attention.attend import attend, merge_segments
 from lanewise.kernels.attention.heads import Heads
 from lanewise.kernels.attention.rotary import rotations
 from lanewise.kernels.attention.store import Preparation, gate_heads, store_heads
-from lanewise.kernels.delta_net import DeltaHeads, scan
 from lanewise.kernels.dequantize import dequantize
 from lanewise.kernels.epilogue import Epilogue, gated_product
 from lanewise.kernels.expand import contract, expand
@@ -23,6 +22,9 @@ from lanewise.kernels.panels.layout import LAYOUTS, BlockLayout, find_layout
 from lanewise.kernels.peak import peak_weights
 from lanewise.kernels.projection import prepare, project
 from lanewise.kernels.quantize import QUANTIZERS, quantize
+from lanewise.kernels.recurrent.convolution import Convolution, convolve
+from lanewise.kernels.recurrent.rules import DeltaRule, MambaRule
+from lanewise.kernels.recurrent.scan import normalize_groups, scan
 from lanewise.kernels.router import Routing, choose_experts
 from lanewise.kernels.rows import add_scaled, embed, gate_rows, gather, normalize, soft_cap
 from lanewise.kernels.sampling import sample, score
@@ -78,6 +80,9 @@ def engine_kernels() -> Iterator[tuple[Kernel, tuple[Hashable, ...]]]:
     plain, gated = Preparation(74, True, False, False), Preparation(38, False, True, True)
     yield from ((store_heads, (heads, plain)), (store_heads, (heads, gated)), (gate_heads, (heads, gated)))
     yield gate_rows, (37,)
-    yield scan, (DeltaHeads(keys=2, values=4, key_size=37, value_size=74, taps=4, tiled=True),)
+    yield convolve, (Convolution(channels=549, taps=4, row_size=600, factors=(0,)),)
+    yield convolve, (Convolution(channels=37, taps=3, row_size=111, factors=(0, 74), gate=37),)
+    yield from ((scan, (rule(key_size=37, value_size=74),)) for rule in (DeltaRule, MambaRule))
+    yield normalize_groups, (37, 2)
     yield from ((kernel, (37,)) for kernel in (embed, gather, normalize, add_scaled, soft_cap, rotations))
     yield from ((kernel, (37,)) for kernel in (sample, score))

@@ -31,7 +31,7 @@ def forward(model: Scope) -> Rows:
     x = embed(model)
     for block in model.blocks():
         model.hidden_states.append(x)
-        mixer = delta_net if _is_recurrent(block) else _attention
+        mixer = partial(delta_net, tiled=model.is_gguf) if _is_recurrent(block) else _attention
         x += mixer(block, norm(block, "attn_norm", x))
         normed = norm(block, "post_attention_norm", x)
         if "ffn_gate_inp.weight" in block:
