@@ -1,36 +1,51 @@
 """Granite, dense or with experts. It has factors on its embeddings, scores, residuals and logits."""
 
-from lanewise.engine.layers import Rows, Scope, attention, embed, feed_forward, rms_norm, unembed
+from collections.abc import Callable
+
+from lanewise.engine.layers import Rope, Rows, Scope, attention, embed, feed_forward, rms_norm, shared_expert, unembed
 from lanewise.engine.models.architecture import COMMON_CONFIG, EXPERTS_CONFIG, FIXED_IN_GGUF, Architecture
+from lanewise.files.errors import ModelFileError
+
+SHARED_SIZE = "expert_shared_feed_forward_length"
+USES_ROPE = "rope.scaling.finetuned"  # which is what the key means for Granite
 
 
-def forward(model: Scope) -> Rows:
+def scaled_attention(block: Scope, x: Rows, rope: Rope | None = None) -> Rows:
+    scale = block.settings.number("attention.scale", 0.0)
+    return attention(block, x, interleaved=block.is_gguf, scale=scale, rope=rope)
+
+
+def forward(model: Scope, mixer: Callable[[Scope, Rows], Rows] = scaled_attention) -> Rows:
     number = model.settings.number
-    score_scale, residual_scale = number("attention.scale", 0.0), number("residual_scale", 1.0)
+    residual_scale = number("residual_scale", 1.0)
     x = embed(model, scale=number("embedding_scale", 1.0))
     for block in model.blocks():
         model.hidden_states.append(x)
-        normed = rms_norm(block, "attn_norm", x)
-        x += attention(block, normed, interleaved=model.is_gguf, scale=score_scale) * residual_scale
-        x += feed_forward(block, rms_norm(block, "ffn_norm", x)) * residual_scale
+        x += mixer(block, rms_norm(block, "attn_norm", x)) * residual_scale
+        normed = rms_norm(block, "ffn_norm", x)
+        if _has_shared_expert(block):
+            x += shared_expert(block, normed) * residual_scale
+        x += feed_forward(block, normed) * residual_scale
     return unembed(model, rms_norm(model, "output_norm", x), scale=1 / number("logit_scale", 1.0))
 
 
-_FACTORS = "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"
-_CONFIG = COMMON_CONFIG | dict.fromkeys(_FACTORS, 1.0)
-_FIXED = FIXED_IN_GGUF | {"expert_shared_feed_forward_length": (0,)}
+def _has_shared_expert(block: Scope) -> bool:
+    """A dense Granite 4 has the setting too, for what is then its only feed-forward layer."""
+    if "ffn_gate_inp.weight" not in block or not (size := block.count(SHARED_SIZE, 0, least=0)):
+        return False
+    if "ffn_up_shexp.weight" not in block:
+        raise ModelFileError(f"its setting {SHARED_SIZE} is {size}, but {block.prefix[:-1]} has no shared expert")
+    return True
 
-GRANITE = Architecture(
-    "granite",
-    forward,
-    {"granite": _CONFIG},
-    fixed_in_gguf=_FIXED | {"rope.scaling.finetuned": (True,)},  # which here means that it uses rotary positions
-)
+
+_FACTORS = "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"
+CONFIG = COMMON_CONFIG | dict.fromkeys(_FACTORS, 1.0)
+
+GRANITE = Architecture("granite", forward, {"granite": CONFIG}, fixed_in_gguf=FIXED_IN_GGUF | {USES_ROPE: (True,)})
 GRANITE_MOE = Architecture(
     "granitemoe",
     forward,
-    {"granitemoe": _CONFIG | EXPERTS_CONFIG},
-    fixed_in_gguf=_FIXED,
+    {"granitemoe": CONFIG | EXPERTS_CONFIG},
     tensor_names={
         "block_sparse_moe.router.layer": "ffn_gate_inp",
         "block_sparse_moe.router": "ffn_gate_inp",

@@ -1,4 +1,4 @@
-"""Qwen 3.5's text model, dense or with experts. Most blocks have a Gated DeltaNet, and the others gated attention."""
+"""Qwen 3.5's text model and Qwen3-Next. Most blocks have a Gated DeltaNet, and the others gated attention."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,31 +7,31 @@ from lanewise.engine.layers import (
     Rows,
     Scope,
     attention,
-    attention_heads,
     delta_net,
     embed,
     feed_forward,
     head_norms,
+    partial_rope,
     rms_norm,
     shared_expert,
     unembed,
 )
-from lanewise.engine.layers.scaling import scaled_rope
 from lanewise.engine.loading.settings import Settings
 from lanewise.engine.models.architecture import COMMON_CONFIG, FIXED_IN_GGUF, Architecture, Values
-from lanewise.files.errors import ModelFileError
 
 _RECURRENT = "attention.recurrent_layers"
 _IS_RECURRENT = {"linear_attention": True, "full_attention": False}
 _INTERVAL = 4
 
 
-def forward(model: Scope) -> Rows:
+def forward(model: Scope, tiled_in_gguf: bool = True) -> Rows:
+    """The converter reorders Qwen 3.5's value heads, and not Qwen3-Next's."""
+    recurrent = partial(delta_net, tiled=tiled_in_gguf and model.is_gguf)
     norm = partial(rms_norm, plus_one=True)
     x = embed(model)
     for block in model.blocks():
         model.hidden_states.append(x)
-        mixer = partial(delta_net, tiled=model.is_gguf) if _is_recurrent(block) else _attention
+        mixer = recurrent if _is_recurrent(block) else _attention
         x += mixer(block, norm(block, "attn_norm", x))
         normed = norm(block, "post_attention_norm", x)
         if "ffn_gate_inp.weight" in block:
@@ -48,11 +48,7 @@ def _is_recurrent(block: Scope) -> bool:
 
 def _attention(block: Scope, x: Rows) -> Rows:
     """An image's rows and columns have rotary sections of their own. Text has one position for them all."""
-    size = attention_heads(block).size
-    if (rotated := block.settings.count("rope.dimension_count", size, most=size)) % 2:
-        raise ModelFileError(f"its setting rope.dimension_count is {rotated}, and must be even")
-    rope = scaled_rope(block.settings, block.weights, rotated)
-    return attention(block, x, norms=head_norms(block, plus_one=True), rope=rope, window=0, gated=True)
+    return attention(block, x, norms=head_norms(block, plus_one=True), rope=partial_rope(block), window=0, gated=True)
 
 
 def _settings_from_config(config: Values) -> Values:
@@ -92,6 +88,13 @@ _MOE_CONFIG = {name: default for name, default in _CONFIG.items() if name != "in
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_NEXT_CONFIG = _MOE_CONFIG | {
+    "intermediate_size": 5632,
+    "num_hidden_layers": 48,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "norm_topk_prob": True,
+}
 
 QWEN35 = Architecture(
     "qwen35",
@@ -104,6 +107,8 @@ QWEN35 = Architecture(
         "linear_attn.in_proj_z": "attn_gate",
         "linear_attn.in_proj_b": "ssm_beta",
         "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_qkvz": "ssm_in",
+        "linear_attn.in_proj_ba": "ssm_ba",
         "linear_attn.conv1d": "ssm_conv1d",
         "linear_attn.A_log": "ssm_a.log",
         "linear_attn.dt_bias": "ssm_dt.bias",
@@ -116,4 +121,7 @@ QWEN35 = Architecture(
 )
 QWEN35_MOE = replace(
     QWEN35, name="qwen35moe", model_types=dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _MOE_CONFIG)
+)
+QWEN3_NEXT = replace(
+    QWEN35, name="qwen3next", forward=partial(forward, tiled_in_gguf=False), model_types={"qwen3_next": _NEXT_CONFIG}
 )
