@@ -7,11 +7,19 @@ from typing import Any
 import safetensors.torch
 import tiny_hybrids
 import torch
+from conversion.base import ModelBase
 
 # llama.cpp has no biases on these projections, takes DeltaNet's keys and values to have one size, and gives Nemotron-H
 # either experts or plain layers. The converter drops LFM2's routing settings.
 NOT_CONVERTED = "qwen3next_uneven", "lfm2_biased", "lfm2moe_scaled", "nemotron_h_mixed"
 _PADDED_TO = 8
+_converters_own = ModelBase.load_hparams
+
+
+def load_hparams(folder: Path, *arguments: Any, **options: Any) -> dict[str, Any]:
+    """In place of the converter's, where transformers' defaults make any Nemotron-H look as if it had experts."""
+    config = json.loads((folder / "config.json").read_text())
+    return config if config["model_type"] == "nemotron_h" else _converters_own(folder, *arguments, **options)
 
 
 def as_published(folder: Path) -> None:

@@ -11,8 +11,8 @@ QWEN3_NEXT = {
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
-    "num_experts": 6,
-    "num_experts_per_tok": 3,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 64,
 }
@@ -102,4 +102,6 @@ def in_older_spelling(config):
     letters = {MAMBA: "M", ATTENTION: "*", "mlp": "-", "moe": "E"}
     pattern = "".join(letters[kind] for kind in older.pop("layers_block_type"))
     older |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
-    return older if "E" in pattern else without(older, "num_experts_per_tok", "n_routed_experts")
+    return (
+        older if "E" in pattern else without(older, "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
+    )
