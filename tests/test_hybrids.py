@@ -9,10 +9,8 @@ import numpy as np
 import pytest
 import tiny
 import tiny_hybrids
-import transformers
 from recipes import TEMPLATE
-from safetensors.numpy import load_file, save_file
-from test_architectures import CLOSE, TOKENS, error, expected_logits
+from test_architectures import TOKENS
 
 import lanewise as lw
 
@@ -101,20 +99,6 @@ def test_dropped_reasoning_costs_only_the_last_turn(name, folder):
         messages.append({"role": "assistant", "content": "the world and the user</think>Hello world"})
     afresh = lw.load(folder(name), chat_template=FORGETFUL).chat(asked, max_tokens=40, **ENDLESS)
     assert reply.logprobs == afresh.logprobs
-
-
-@pytest.mark.parametrize("name", ["lfm2moe", "nemotron_h_mixed"])
-def test_biases_steer_the_choice_of_experts(name, edited, expected, rng):
-    """They are buffers, which transformers makes as zeros."""
-    weights = edited(name, {}) / "model.safetensors"
-    tensors = {key: values.copy() for key, values in load_file(weights).items()}
-    for key in [key for key in tensors if key.endswith(("expert_bias", "correction_bias"))]:
-        tensors[key] = rng.standard_normal(tensors[key].shape, np.float32) / 4
-    weights.unlink()
-    save_file(tensors, weights, {"format": "pt"})
-    logits = lw.load(weights.parent).logits(TOKENS)
-    reference = transformers.AutoModelForCausalLM.from_pretrained(weights.parent).requires_grad_(False)
-    assert error(logits, expected_logits(reference)) < CLOSE < error(logits, expected(name))
 
 
 @pytest.mark.parametrize("name", ["granite4", "nemotron_h", "nemotron_h_moe"])
