@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import convert_hf_to_gguf
+import hybrid_cases
 import numpy as np
 import safetensors.torch
 import tiny
 import torch
 import transformers
-from conversion.base import TextModel
+from conversion.base import ModelBase, TextModel
 from conversion.gemma import Gemma2Model, Gemma4Model
 from conversion.glm import Glm4MoeLiteModel
 from conversion.phi import Phi3MiniModel
@@ -44,7 +45,7 @@ class Case(NamedTuple):
 _YARN = tiny.VARIANTS["qwen2"]["rope_parameters"]
 # llama.cpp takes no dense layer among mixtures, and no DeltaNet whose keys and values differ in size. Its converter
 # knows Ministral 8B only as a Mistral.
-_REFUSED = "qwen3moe_mixed", "qwen35_uneven", "ministral"
+_REFUSED = "qwen3moe_mixed", "qwen35_uneven", "ministral", *hybrid_cases.NOT_CONVERTED
 # It also adds this epsilon to the lengths of DeltaNet's keys, where transformers adds 1e-6, which real models have.
 _REAL_EPSILON = {"rms_norm_eps": 1e-6}
 CASES = {name: Case(name) for name in tiny.VARIANTS if name not in _REFUSED} | {
@@ -55,8 +56,9 @@ CASES = {name: Case(name) for name in tiny.VARIANTS if name not in _REFUSED} | {
     ),
     "qwen35": Case("qwen35", _REAL_EPSILON, ["--no-mtp"]),
     "qwen35moe": Case("qwen35moe", _REAL_EPSILON, ["--no-mtp"]),
+    "qwen3next": Case("qwen3next", _REAL_EPSILON, ["--no-mtp"]),
     "gpt_oss": Case("gpt_oss", unlike_llama_cpp="it ignores YaRN's truncate"),
-    "gpt_oss unscaled": Case("gpt_oss", {"rope_parameters": tiny.rope()}),
+    "gpt_oss unscaled": Case("gpt_oss", {"rope_parameters": tiny.rope(base=3000.0)}),
     "phi3": Case("phi3", unlike_llama_cpp="it ignores Phi-3's window"),
     "deepseek_v2": Case("deepseek_v2", unlike_llama_cpp="it knows a Lite model by its count of blocks"),
     "deepseek_v2_groups": Case("deepseek_v2_groups", unlike_llama_cpp="it ranks V2's groups as it does V3's"),
@@ -86,6 +88,7 @@ def check_models(binaries: Path | None) -> Iterator[tuple[bool, str]]:
 def check_case(case: Case, folder: Path, binaries: Path | None) -> Iterator[tuple[bool, str]]:
     config = tiny.save_folder(case.variant, folder) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | case.config))
+    hybrid_cases.as_published(folder)
     if case.predicts:
         add_prediction_block(folder / "model.safetensors", tiny.reference(case.variant))
     model = lw.load(path := convert(folder, case.options))
@@ -97,7 +100,7 @@ def check_case(case: Case, folder: Path, binaries: Path | None) -> Iterator[tupl
     if model.tokenize(TEXT) != transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(TEXT):
         yield False, "its tokens are not transformers'"
     if binaries and not case.unlike_llama_cpp:
-        tokens, theirs = run_llama_cpp(binaries, path)
+        tokens, theirs = run_llama_cpp(binaries, path, reference.config.vocab_size)
         if tokens != model.tokenize(TEXT)[:CONTEXT]:
             yield False, "its tokens are not llama.cpp's"
         ours = model.logits(tokens)[CONTEXT // 2 : -1]
@@ -136,6 +139,7 @@ def convert(folder: Path, options: Sequence[str]) -> Path:
         enter = stack.enter_context
         enter(patch("sys.argv", ["convert", str(folder), "--outtype", "f32", "--outfile", str(path), *options]))
         enter(patch.object(TextModel, "get_vocab_base_pre", return_value="gpt-2"))
+        enter(patch.object(ModelBase, "load_hparams", staticmethod(hybrid_cases.load_hparams)))
         for family in (
             Gemma2Model,
             Gemma4Model,
@@ -148,7 +152,7 @@ def convert(folder: Path, options: Sequence[str]) -> Path:
     return path
 
 
-def run_llama_cpp(binaries: Path, path: Path) -> tuple[list[int], np.ndarray]:
+def run_llama_cpp(binaries: Path, path: Path, size: int) -> tuple[list[int], np.ndarray]:
     """The text's first chunk of tokens, and the log-probabilities that llama-perplexity saves for its second half."""
     saved = path.with_name("logits")
     options = "-c", CONTEXT, "--chunks", 1, "-t", 1, "-fa", "off", "--save-all-logits", saved
@@ -156,7 +160,6 @@ def run_llama_cpp(binaries: Path, path: Path) -> tuple[list[int], np.ndarray]:
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise OSError(f"llama-perplexity failed: {done.stderr[-400:]}")
-    size = len(tiny.TOKENS)
     row = np.dtype([("step", "f4"), ("least", "f4"), ("steps", "u2", size + size % 2)])
     with saved.open("rb") as file:
         tokens = np.fromfile(file, np.int32, CONTEXT, offset=20)  # past its magic and three counts

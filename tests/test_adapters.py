@@ -22,6 +22,7 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
         ("qwen2", {}),
         ("qwen35", {}),
         ("granite", {"target_modules": ATTENTION}),
+        ("granite4", {"target_modules": [*ATTENTION, "in_proj", "input_linear", "output_linear"]}),
         ("phi3", {}),
         ("gemma4", {}),
     ],

@@ -255,6 +255,7 @@ def random_request(rng, texts, drafts):
 
 _SETUPS = (0, None, 2), (1, 640, 1), (2, 640, 3), (3, 1500, 2)
 _FAMILIES = "gemma2", "gemma4", "gpt_oss", "phi3", "ministral3", "smollm3", "deepseek_v3"
+_FAMILIES += "qwen3next", "lfm2", "granite4moe", "nemotron_h"
 
 
 @pytest.mark.parametrize(

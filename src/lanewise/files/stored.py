@@ -63,6 +63,12 @@ class Stored(NamedTuple):
             return self.derive(shape, lambda part: part[start:stop])
         return self._replace(shape=shape, parts=[part[start:stop] for part in self.parts])
 
+    def halves(self) -> tuple["Stored", "Stored"]:
+        """Of a matrix's rows."""
+        if len(self.shape) != 2:
+            raise ModelFileError(f"its tensor {self.name!r} has shape {self.shape}, and must be a matrix")
+        return self.rows(0, self.shape[0] // 2), self.rows(self.shape[0] // 2, self.shape[0])
+
     def transposed(self) -> "Stored":
         """Each matrix is. Blocks of weights lie along rows, so a quantised one becomes F16."""
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])

@@ -26,7 +26,17 @@ from lanewise.kernels.recurrent.convolution import Convolution, convolve
 from lanewise.kernels.recurrent.rules import DeltaRule, MambaRule
 from lanewise.kernels.recurrent.scan import normalize_groups, scan
 from lanewise.kernels.router import Routing, choose_experts
-from lanewise.kernels.rows import add_scaled, embed, gate_rows, gather, normalize, soft_cap
+from lanewise.kernels.rows import (
+    add_scaled,
+    copy_columns,
+    embed,
+    gate_rows,
+    gather,
+    multiply_rows,
+    normalize,
+    scale_rows,
+    soft_cap,
+)
 from lanewise.kernels.sampling import sample, score
 from lanewise.ops.precisions import precisions_of
 
@@ -75,11 +85,14 @@ def kernels(target: Target, format: Format, layout_name: str) -> Iterator[tuple[
 def engine_kernels() -> Iterator[tuple[Kernel, tuple[Hashable, ...]]]:
     """Those that whole models add, at sizes that have both whole vectors and a remainder."""
     heads = Heads(queries=4, keys=2, size=74)
-    yield from ((project, (Epilogue(True, "gelu", True), 8, 2)), (mix, (True,)), (choose_experts, (Routing(37, True),)))
-    yield from ((kernel, (heads,)) for kernel in (attend, merge_segments))
-    plain, gated = Preparation(74, True, False, False), Preparation(38, False, True, True)
+    epilogues = Epilogue(True, "gelu", True), Epilogue(True, "gelu_erf", gated=False)
+    yield from ((project, (epilogue, 8, 2)) for epilogue in epilogues)
+    yield from ((multiply_tiles, (Epilogue(True, "clamped_swiglu"),)), (mix, (True,)))
+    yield from ((choose_experts, (routing,)) for routing in (Routing(37, True), Routing(36, True, True, True, 4, 2)))
+    yield from ((attend, (heads,)), (merge_segments, (heads,)), (attend, (Heads(4, 1, 74, latent=48), 50.0)))
+    plain, gated = Preparation(74, True, False, False), Preparation(38, False, True, True, 1, True, 100)
     yield from ((store_heads, (heads, plain)), (store_heads, (heads, gated)), (gate_heads, (heads, gated)))
-    yield gate_rows, (37,)
+    yield from ((kernel, (37,)) for kernel in (gate_rows, scale_rows, multiply_rows, copy_columns))
     yield convolve, (Convolution(channels=549, taps=4, row_size=600, factors=(0,)),)
     yield convolve, (Convolution(channels=37, taps=3, row_size=111, factors=(0, 74), gate=37),)
     yield from ((scan, (rule(key_size=37, value_size=74),)) for rule in (DeltaRule, MambaRule))

@@ -13,7 +13,7 @@ from lanewise.kernels.recurrent.rules import DeltaRule
 
 def delta_net(block: Scope, x: Rows, tiled: bool = False) -> Rows:
     """With `tiled`, value heads take the key heads in turn, and not in groups."""
-    sizes = scan_sizes(block)
+    sizes = scan_sizes(block.settings)
     # Qwen3-Next has each of these two by group. The others have all the queries, then all the keys, and so on.
     vectors_by_group, scalars_by_group = "ssm_in.weight" in block, "ssm_ba.weight" in block
     vectors = fused_or_separate(block, "ssm_in", {"attn_qkv": sizes.channels, "attn_gate": sizes.width})

@@ -62,8 +62,8 @@ class ByHead(Rows):
 
     def record(self, run: Recorder, out: Input) -> None:
         heads = len(self.stack.matrices)
-        ids, weights = map(run.constant, _own_experts(heads, value_at(run.count, run.largest)))
-        record_mixture(run, [self.stack], run.count * heads, 1, run[self.x], ids, weights, out)
+        ids, ones = _own_experts(heads, value_at(run.count, run.largest))
+        record_mixture(run, [self.stack], run.count * heads, 1, run[self.x], run.constant(ids), run.constant(ones), out)
 
 
 @lru_cache(maxsize=2)

@@ -32,7 +32,7 @@ class GroupNorm(Rows):
 
 def mamba(block: Scope, x: Rows) -> Rows:
     """The projection has the gates; then the values, keys and queries, which are convolved; and then the time steps."""
-    sizes = scan_sizes(block)
+    sizes = scan_sizes(block.settings)
     projected = linear(block, x, {"ssm_in": sizes.width + sizes.channels + sizes.heads})
     filters = read_filters(block, "ssm_conv1d", sizes.channels, sizes.taps)
     convolved = convolution(block, projected, filters, (sizes.width,))

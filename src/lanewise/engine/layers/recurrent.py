@@ -11,6 +11,7 @@ from lanewise.engine.decimals import exponential
 from lanewise.engine.graph.recorder import SEQUENCES, SPAN_TABLE, Recorder
 from lanewise.engine.graph.rows import Rows
 from lanewise.engine.layers.scope import Scope
+from lanewise.engine.loading.settings import Settings
 from lanewise.files.errors import ModelFileError
 from lanewise.kernels.recurrent.convolution import BAND, MAX_TAPS, Convolution, convolve
 from lanewise.kernels.recurrent.rules import MAX_HEAD_SIZE, Head, Rule
@@ -113,8 +114,8 @@ class Columns(NamedTuple):
     alpha: int
 
 
-def scan_sizes(block: Scope) -> ScanSizes:
-    count = block.settings.count
+def scan_sizes(settings: Settings) -> ScanSizes:
+    count = settings.count
     groups, heads, width = count("ssm.group_count"), count("ssm.time_step_rank"), count("ssm.inner_size")
     if heads % groups or width % heads or width // heads > MAX_HEAD_SIZE:
         raise ModelFileError(

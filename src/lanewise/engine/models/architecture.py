@@ -49,7 +49,7 @@ class Order(NamedTuple):
     axis: int = 0
 
 
-def _in_order(settings: Settings, block: int, name: str, shape: tuple[int, ...]) -> None:
+def in_order(settings: Settings, block: int, name: str, shape: tuple[int, ...]) -> None:
     pass
 
 
@@ -59,6 +59,8 @@ def pairs_side_by_side(settings: Settings, block: int, name: str, shape: tuple[i
         return None
     queries = settings.count("attention.head_count", block=block)
     size = settings.count("attention.key_length", settings.count("embedding_length") // queries)
+    if size < 2 or size % 2 or shape[0] % size:
+        return None  # the model is about to be refused
     return Order(np.arange(shape[0]).reshape(-1, 2, size // 2).transpose(0, 2, 1).ravel())
 
 
@@ -77,7 +79,7 @@ class Architecture:
     settings_from_config: Callable[[Values], Values] = _no_more
     own_rope_types: tuple[str, ...] = ()  # which `settings_from_config` reads
     # How the converter reorders a block's matrix of this name and shape, so that an adapter can follow.
-    gguf_order: Callable[[Settings, int, str, tuple[int, ...]], Order | None] = _in_order
+    gguf_order: Callable[[Settings, int, str, tuple[int, ...]], Order | None] = in_order
     # Cuts up or converts, in place, the tensors that some file has in another form than `forward` takes.
     rearrange: Callable[[Tensors, Settings], None] = _as_they_are
     activation: str = "silu"

@@ -3,7 +3,13 @@
 from collections.abc import Callable
 
 from lanewise.engine.layers import Rope, Rows, Scope, attention, embed, feed_forward, rms_norm, shared_expert, unembed
-from lanewise.engine.models.architecture import COMMON_CONFIG, EXPERTS_CONFIG, FIXED_IN_GGUF, Architecture
+from lanewise.engine.models.architecture import (
+    COMMON_CONFIG,
+    EXPERTS_CONFIG,
+    FIXED_IN_GGUF,
+    Architecture,
+    pairs_side_by_side,
+)
 from lanewise.files.errors import ModelFileError
 
 SHARED_SIZE = "expert_shared_feed_forward_length"
@@ -41,7 +47,13 @@ def _has_shared_expert(block: Scope) -> bool:
 _FACTORS = "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"
 CONFIG = COMMON_CONFIG | dict.fromkeys(_FACTORS, 1.0)
 
-GRANITE = Architecture("granite", forward, {"granite": CONFIG}, fixed_in_gguf=FIXED_IN_GGUF | {USES_ROPE: (True,)})
+GRANITE = Architecture(
+    "granite",
+    forward,
+    {"granite": CONFIG},
+    fixed_in_gguf=FIXED_IN_GGUF | {USES_ROPE: (True,)},
+    gguf_order=pairs_side_by_side,
+)
 GRANITE_MOE = Architecture(
     "granitemoe",
     forward,
@@ -54,4 +66,5 @@ GRANITE_MOE = Architecture(
         "block_sparse_moe.input_linear": "ffn_gate_up_exps",
         "block_sparse_moe.output_linear": "ffn_down_exps",
     },
+    gguf_order=pairs_side_by_side,
 )

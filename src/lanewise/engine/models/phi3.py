@@ -25,9 +25,8 @@ def forward(model: Scope) -> Rows:
 def _rearrange(tensors: Tensors, settings: Settings) -> None:
     for name, fused in list(tensors.items()):
         gate = name.replace(".ffn_up.", ".ffn_gate.")
-        if name.endswith(".ffn_up.weight") and gate not in tensors and len(fused.shape) == 2:
-            rows = fused.shape[0]
-            tensors[gate], tensors[name] = fused.rows(0, rows // 2), fused.rows(rows // 2, rows)
+        if name.endswith(".ffn_up.weight") and gate not in tensors:
+            tensors[gate], tensors[name] = fused.halves()
     for length in _LENGTHS:
         if (key := f"rope.scaling.{length}_factor") in settings:
             tensors[f"rope_factors_{length}.weight"] = Stored.of_floats(f"{length}_factor", settings.numbers(key))

@@ -61,6 +61,8 @@ def read_config(metadata: Mapping[str, Any], settings: dict[str, Any], tensors: 
         raise ModelFileError("it is not a language model: it lacks 'token_embd.weight'")
     if not architecture.startswith("t5"):  # whose encoder does look ahead
         refuse_other_values(settings, {"attention.causal": (True,)})
+    if architecture.startswith("granite"):  # Granite 4 is another class in transformers
+        refuse_other_values(settings, {"expert_shared_feed_forward_length": (0,)})
     values = _as_transformers_reads(
         "llama" if architecture in LIKE_LLAMA else architecture, settings, metadata, tensors
     )

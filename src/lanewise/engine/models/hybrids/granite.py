@@ -50,15 +50,15 @@ def _settings_from_config(config: Values) -> Values:
 
 def _split_shared_layers(tensors: Tensors, settings: Settings) -> None:
     """In safetensors, one matrix has the gate's rows and then the up's. With no experts, it is the plain layer."""
-    for name in [name for name in tensors if name.endswith(".shared_in.weight")]:
-        prefix, size = name.removesuffix("shared_in.weight"), settings.count(granite.SHARED_SIZE)
-        both = tensors.pop(name).require_shape(2 * size, settings.count("embedding_length"))
-        parts = {"gate": both.rows(0, size), "up": both.rows(size, 2 * size)}
-        if down := tensors.pop(f"{prefix}shared_out.weight", None):
-            parts["down"] = down
-        suffix = "_shexp" if f"{prefix}ffn_gate_inp.weight" in tensors else ""
+    suffix = "_shexp" if settings.count("expert_count", 0, least=0) else ""
+    for name in list(tensors):
+        prefix, _, side = name.removesuffix(".weight").partition(".shared_")
+        if side == "in":
+            parts = dict(zip(("gate", "up"), tensors.pop(name).halves(), strict=True))
+        else:
+            parts = {"down": tensors.pop(name)} if side == "out" else {}
         for part, tensor in parts.items():
-            if (other := tensors.setdefault(f"{prefix}ffn_{part}{suffix}.weight", tensor)) is not tensor:
+            if (other := tensors.setdefault(f"{prefix}.ffn_{part}{suffix}.weight", tensor)) is not tensor:
                 raise ModelFileError(f"it has a tensor twice: as {other.name!r} and as {tensor.name!r}")
 
 

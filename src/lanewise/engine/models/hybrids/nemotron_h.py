@@ -18,7 +18,7 @@ from lanewise.engine.layers import (
 from lanewise.engine.layers.feed_forward import SIGMOID
 from lanewise.engine.layers.mamba import mamba
 from lanewise.engine.loading.settings import Settings
-from lanewise.engine.models.architecture import Architecture, Values
+from lanewise.engine.models.architecture import Architecture, Values, pairs_side_by_side
 from lanewise.engine.models.hybrids.common import (
     ATTENTION,
     KEY_HEADS,
@@ -140,6 +140,7 @@ NEMOTRON_H = Architecture(
     },
     settings_from_gguf=_settings_from_gguf,
     settings_from_config=_settings_from_config,
+    gguf_order=pairs_side_by_side,
     activation=_ACTIVATION,
     activation_in_config="mlp_hidden_act",
 )

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from lanewise.engine.layers import (
     Rows,
     Scope,
@@ -16,8 +18,9 @@ from lanewise.engine.layers import (
     shared_expert,
     unembed,
 )
+from lanewise.engine.layers.recurrent import scan_sizes
 from lanewise.engine.loading.settings import Settings
-from lanewise.engine.models.architecture import COMMON_CONFIG, FIXED_IN_GGUF, Architecture, Values
+from lanewise.engine.models.architecture import COMMON_CONFIG, FIXED_IN_GGUF, Architecture, Order, Values, in_order
 
 _RECURRENT = "attention.recurrent_layers"
 _IS_RECURRENT = {"linear_attention": True, "full_attention": False}
@@ -49,6 +52,18 @@ def _is_recurrent(block: Scope) -> bool:
 def _attention(block: Scope, x: Rows) -> Rows:
     """An image's rows and columns have rotary sections of their own. Text has one position for them all."""
     return attention(block, x, norms=head_norms(block, plus_one=True), rope=partial_rope(block), window=0, gated=True)
+
+
+def _value_heads_in_turn(settings: Settings, block: int, name: str, shape: tuple[int, ...]) -> Order | None:
+    if not name.startswith(("attn_qkv", "attn_gate", "ssm_")):
+        return None
+    sizes, axis = scan_sizes(settings), int(name == "ssm_out")
+    indices = np.arange(shape[axis])
+    of_values = indices[-sizes.width :]  # which is all of them, but for the queries and keys
+    if len(of_values) % sizes.heads:
+        return None  # the model is about to be refused
+    of_values[:] = of_values.reshape(sizes.groups, sizes.in_a_group, -1).transpose(1, 0, 2).flatten()
+    return Order(indices, axis)
 
 
 def _settings_from_config(config: Values) -> Values:
@@ -118,10 +133,15 @@ QWEN35 = Architecture(
         "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     },
     settings_from_config=_settings_from_config,
+    gguf_order=_value_heads_in_turn,
 )
 QWEN35_MOE = replace(
     QWEN35, name="qwen35moe", model_types=dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _MOE_CONFIG)
 )
 QWEN3_NEXT = replace(
-    QWEN35, name="qwen3next", forward=partial(forward, tiled_in_gguf=False), model_types={"qwen3_next": _NEXT_CONFIG}
+    QWEN35,
+    name="qwen3next",
+    forward=partial(forward, tiled_in_gguf=False),
+    model_types={"qwen3_next": _NEXT_CONFIG},
+    gguf_order=in_order,
 )
