@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lanewise.compiler.targets import choose_target
+from lanewise.engine.embedding import Embedder
 from lanewise.engine.graph.rows import Rows
 from lanewise.engine.loading.assembly import Choices, assemble
 from lanewise.engine.loading.checkpoint import Checkpoint
@@ -54,7 +55,8 @@ class Model:
     """A language model. Calls from any number of Python threads share its passes and its cache."""
 
     def __init__(self, source: str, checkpoint: Checkpoint, storage: Storage, choices: Choices) -> None:
-        self._scheduler, tokenizer, self._contents, self.layout = assemble(source, checkpoint, storage, choices)
+        assembly = assemble(source, checkpoint, storage, choices)
+        self._scheduler, tokenizer, self._contents, self.layout, self._pooling = assembly
         network = self._scheduler.network
         self._choices, self._graph = choices, network.graph
         self.source, self.architecture, self.context = source, checkpoint.architecture.name, self._scheduler.context
@@ -152,6 +154,36 @@ class Model:
             raise copy(request.error)
         return request.out
 
+    # Embedding
+
+    @property
+    def prompts(self) -> Mapping[str, str]:
+        """What this model's files offer `embed` to put before a text, by name."""
+        return MappingProxyType(self._pooling.prompts if self._pooling else {})
+
+    def embed(
+        self, texts: Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """`[len(texts), size]`, pooled and normalised as the model's own settings say.
+
+        Args:
+            prompt_name: one of `prompts`, such as "query", to put before each text. By default, the model's choice.
+            prompt: what to put before each text, in place of that.
+            truncate: cuts the end off a text that is longer than `context`, which otherwise raises `ContextError`.
+        """
+        return self._embedder().embed(texts, prompt_name, prompt, truncate)
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """Each document's raw score: the higher, the better it answers the query. `truncate` is as for `embed`."""
+        return self._embedder().rerank(query, documents, truncate)
+
+    def _embedder(self) -> Embedder:
+        if self._pooling is None:
+            raise ValueError(
+                f"{self.source} is for generating: its files name no pooling, so it cannot embed or rerank"
+            )
+        return Embedder(self.source, self._pooling, self._scheduler, self._prompts)
+
     # Generating
 
     def generate(self, prompt: Prompt, *, draft: Model | Literal["lookup"] | None = None, **options: Any) -> Reply:
@@ -189,6 +221,7 @@ class Model:
         """Each prompt's text, just as `generate` gives it, with up to `batch` of them in each pass."""
         if isinstance(prompts, str):
             raise TypeError("prompts must be a list of prompts, not one str")
+        self._check_draft(draft)
         (checked, reading), requests = split_options(options), []
         for index, prompt in enumerate(prompts):
             try:
@@ -243,7 +276,9 @@ class Model:
         return request
 
     def _check_draft(self, draft: object) -> None:
+        self._graph.check_generates()
         if isinstance(draft, Model):
+            draft._graph.check_generates()
             if draft.tokenize(_PROBE, bos=False, eos=False) != self.tokenize(_PROBE, bos=False, eos=False):
                 raise ValueError(f"the draft model {draft.source} does not have the vocabulary of {self.source}")
         elif draft not in (None, "lookup"):

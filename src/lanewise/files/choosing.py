@@ -25,6 +25,8 @@ TOKENIZER_FILES = (  # as patterns for `glob`
     "additional_chat_templates/*.jinja",
 )
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+MODULES, TRANSFORMER_CONFIG, PROMPTS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+_MODULE_FILES = MODULES, TRANSFORMER_CONFIG, PROMPTS, f"*Pooling/{CONFIG}", f"*Dense/{CONFIG}", f"*Dense/{WEIGHTS}"
 _USUAL_QUANT = "Q4_K_M"
 _QUANT = re.compile(r"(?<![a-z0-9])([it]?q\d|b?fp?(16|32))", re.IGNORECASE)
 _COMPANION = re.compile(r"(?<![a-z0-9])(draft|mtp|dflash|dspark|eagle3?|lora)(?![a-z0-9])", re.IGNORECASE)
@@ -71,6 +73,11 @@ def vocabulary_files(names: Collection[str]) -> list[str]:
     return [TOKENIZER] if TOKENIZER in names else [name for name in _TOKENIZER_PARTS if name in names]
 
 
+def module_files(names: Iterable[str]) -> list[str]:
+    """Those that say how a model pools, and what follows that."""
+    return _matching(names, _MODULE_FILES)
+
+
 def without_spare_parts(names: Collection[str]) -> list[str]:
     """Sorted, and less the files that a tokenizer.json makes needless."""
     return sorted(name for name in names if name not in _TOKENIZER_PARTS or TOKENIZER not in names)
@@ -101,9 +108,13 @@ def _safetensors(names: Collection[str]) -> list[str]:
     weights = [name for name in (WEIGHTS, WEIGHTS_INDEX) if name in names]
     if CONFIG not in names or not weights:
         return []
-    patterns = [PurePosixPath("/", pattern).as_posix() for pattern in (*TOKENIZER_FILES, ADAPTER)]
-    wanted = [name for name in names if any(map(PurePosixPath("/", name).match, patterns))]
+    wanted = _matching(names, (*TOKENIZER_FILES, ADAPTER)) + module_files(names)
     return [*without_spare_parts(wanted), weights[0]]
+
+
+def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    rooted = [PurePosixPath("/", pattern).as_posix() for pattern in patterns]
+    return [name for name in names if any(map(PurePosixPath("/", name).match, rooted))]
 
 
 def _models(names: Iterable[str], quant: str | None, all_known: bool) -> list[str]:

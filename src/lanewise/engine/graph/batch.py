@@ -33,3 +33,12 @@ class Batch:
             self.spans.append(_span(first, len(ids), settled, replay, source, state.next_snapshot.address))
         self.sequences += 1
         self.longest = max(self.longest, state.length + len(ids))
+
+    def add_whole(self, state: SequenceState, ids: Sequence[int], second: int, outputs: slice) -> None:
+        """A text whose tokens all see each other. Those from `second` on have the second type."""
+        first, table, last = len(self.tokens), state.page_table.buffer_info()[0], len(ids) - 1
+        own = [_token(id, at, first + at, table, last, at >= second) for at, id in enumerate(ids)]
+        self.tokens += own
+        self.outputs += own[outputs]
+        self.sequences += 1
+        self.longest = max(self.longest, len(ids))

@@ -20,14 +20,26 @@ from lanewise.kernels.tokens import MOST_GUESSES, Span, Token
 from lanewise.ops.sampling import record_sampling
 from lanewise.runtime import Plan, Workspace, address, aligned_bytes, divide_up, fresh_pages
 
+WHOLE_TEXTS_IN_A_PASS = 512  # tokens, unless one text has more
 _LOGITS_AT_ONCE = 8 << 20
 _drawn = Drawn.layout("token", "log_probability").iter_unpack
 
 
 class Graph(NamedTuple):
-    logits: Rows
+    output: Rows  # the logits; or if it `is_pooled`, a text's embedding or score
     hidden_states: Sequence[Rows]
     layout: StateLayout
+    vocabulary: int
+    is_pooled: bool = False
+
+    def check_generates(self) -> None:
+        if self.is_pooled:
+            raise ValueError("this model is for embed or rerank: it has no logits, so it cannot generate or score text")
+
+    @property
+    def logits(self) -> Rows:
+        self.check_generates()
+        return self.output
 
 
 class Network:
@@ -38,12 +50,14 @@ class Network:
     ) -> None:
         """A pass has up to `tokens`. `check` raises if the weights have changed."""
         self.graph, self.target, self.threads, self.check_weights = graph, target, threads, check
-        self.vocabulary = graph.logits.size
+        self.vocabulary = graph.vocabulary
         outputs = min(tokens, max(_LOGITS_AT_ONCE // self.vocabulary, 2 * (MOST_GUESSES + 1)))
+        if not graph.layout.is_causal:  # a text goes in one pass, and all its hidden states may be wanted
+            tokens = outputs = max(tokens, context, WHOLE_TEXTS_IN_A_PASS)
         self.largest = Shape(tokens, outputs, outputs, divide_up(context, PAGE) * PAGE)
         self._plans: dict[Rows, Plan] = {}
-        self._workspace = Workspace(fresh_pages, self.plan(graph.logits).workspace_size)
-        self._result = fresh_pages(4 * outputs * max(each.size for each in (graph.logits, *graph.hidden_states)))
+        self._workspace = Workspace(fresh_pages, self.plan(graph.output).workspace_size)
+        self._result = fresh_pages(4 * outputs * max(each.size for each in (graph.output, *graph.hidden_states)))
         self._drawn = aligned_bytes(outputs * Drawn.size)
         self._addresses, self._drawn_bytes = (address(self._result), address(self._drawn)), self._drawn.data
 
@@ -53,7 +67,7 @@ class Network:
         return self._workspace.size + self._result.nbytes
 
     def plan(self, result: Rows) -> Plan:
-        """`result` is the logits, which are then sampled, or one of the hidden states."""
+        """`result` is the graph's output, or one of the hidden states. Logits are then sampled."""
         if result not in self._plans:
             self._plans[result] = self._record(result)
         return self._plans[result]
@@ -62,7 +76,7 @@ class Network:
     def _record(self, result: Rows) -> Plan:
         run = Recorder(self.target, self.threads, self.largest, self.graph.layout)
         run.record(result)
-        if result is self.graph.logits:
+        if result is self.graph.output and not self.graph.is_pooled:
             places = recorder.RESULT, recorder.DRAW_TABLE, recorder.DRAWN
             record_sampling(run, self.target, result.size, recorder.OUTPUTS, *places)
         return run.plan(len(recorder.INPUTS), from_ram=True)

@@ -23,6 +23,10 @@ TOKENS, OUTPUTS, SEQUENCES, CONTEXT = map(Axis, range(len(Shape._fields)))
 TOKEN_TABLE, OUTPUT_TABLE, SPAN_TABLE, DRAW_TABLE, RESULT, DRAWN = INPUTS = [*map(Input, range(6))]
 
 
+class AcrossTokens(Rows):
+    """A node that works out each output from the rows of other tokens, which are in the same pass."""
+
+
 class Recorder(Recording):
     """A node is given `count` and `tokens`: all the tokens if a stateful layer depends on it, or else the outputs."""
 
@@ -42,6 +46,10 @@ class Recorder(Recording):
         self.for_each_row(gather, rows.size, tokens=OUTPUT_TABLE, x=self._places[rows], out=wanted)
         return wanted
 
+    def of_all_tokens(self, rows: Rows) -> Input:
+        """Where an input of an `AcrossTokens` is."""
+        return self._places[rows]
+
     def for_each_row(self, kernel: Kernel, size: int, cost: int = 1, /, **arguments: Argument) -> None:
         """A kernel whose items are rows, compiled for their size."""
         self.add(Step(kernel.bind(self.target, size, **arguments), self.count, 16 * cost * size))
@@ -52,6 +60,8 @@ class Recorder(Recording):
         for node in reversed(nodes):
             if node.is_stateful or node in self._for_all_tokens:
                 self._for_all_tokens.update([node, *node.inputs])
+            elif isinstance(node, AcrossTokens):
+                self._for_all_tokens.update(node.inputs)
         last_user = {used: node for node in nodes for used in node.inputs}
         for node in nodes:
             is_for_all = node in self._for_all_tokens

@@ -4,15 +4,19 @@ from typing import NamedTuple
 
 from lanewise.engine.graph.network import Graph, Network
 from lanewise.engine.layers import Scope
+from lanewise.engine.layers.embedding import vocabulary_size
+from lanewise.engine.layers.pooling import pool
 from lanewise.engine.layers.scaling import longest_context, usual_context
 from lanewise.engine.loading.budget import Budget
 from lanewise.engine.loading.checkpoint import Checkpoint
 from lanewise.engine.loading.contents import Contents
+from lanewise.engine.loading.pooling import Pooling, read_pooling, without_other_heads
 from lanewise.engine.loading.settings import Settings
 from lanewise.engine.loading.storage import Storage
 from lanewise.engine.loading.weights import Weights
 from lanewise.engine.rounding import rounding_to_nearest
 from lanewise.engine.scheduling.scheduler import Scheduler
+from lanewise.engine.state.layout import StateLayout
 from lanewise.files.errors import ModelFileError
 from lanewise.text import Tokenizer
 
@@ -34,6 +38,7 @@ class Assembly(NamedTuple):
     tokenizer: Tokenizer | None
     contents: Contents
     layout: str
+    pooling: Pooling | None
 
 
 @rounding_to_nearest()
@@ -42,11 +47,13 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
     text_choices = {"chat_template": choices.chat_template, "pretokenizer": choices.pretokenizer}
     if not checkpoint.tokenizer and (given := [name for name, value in text_choices.items() if value is not None]):
         raise ValueError(f"{source} has no tokenizer, so it has no use for {given[0]}")
-    weights = Weights(checkpoint.tensors, storage)
     try:
+        pooling = read_pooling(checkpoint.architecture.name, checkpoint.settings, checkpoint.tensors)
+        weights = Weights(without_other_heads(checkpoint.tensors, pooling), storage)
         longest = longest_context(Settings(checkpoint.settings))
-        context = choices.context or usual_context(Settings(checkpoint.settings), weights)
-        graph = trace(checkpoint, weights, context)
+        usual = usual_context(Settings(checkpoint.settings), weights)
+        context = choices.context or (min(usual, pooling.length) if pooling else usual)
+        graph = trace(checkpoint, weights, context, pooling)
         tokenizer = checkpoint.tokenizer(**text_choices) if checkpoint.tokenizer else None
     except ModelFileError as error:
         raise ModelFileError(f"cannot run {source}: {error}") from None
@@ -59,11 +66,14 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
     storage.fill()
     name, settings = checkpoint.architecture.name, checkpoint.settings
     contents = Contents(name, settings, checkpoint.is_gguf, checkpoint.text_files, weights.held)
-    return Assembly(scheduler, tokenizer, contents, storage.layout)
+    return Assembly(scheduler, tokenizer, contents, storage.layout, pooling)
 
 
-def trace(checkpoint: Checkpoint, weights: Weights, context: int) -> Graph:
+def trace(checkpoint: Checkpoint, weights: Weights, context: int, pooling: Pooling | None = None) -> Graph:
     model = Scope(Settings(checkpoint.settings), weights, checkpoint.is_gguf, context)
-    logits = checkpoint.architecture.forward(model)
+    model.state = StateLayout(model.is_causal)
+    output = checkpoint.architecture.forward(model)
+    if pooling:
+        output = pool(model, model.hidden_states[-1], pooling)
     weights.refuse_unused()
-    return Graph(logits, model.hidden_states, model.state)
+    return Graph(output, model.hidden_states, model.state, vocabulary_size(model), pooling is not None)

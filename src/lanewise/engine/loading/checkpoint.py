@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lanewise.engine.layers.scope import prediction_blocks
+from lanewise.engine.loading.pooling import RANKING_HEAD
 from lanewise.engine.loading.settings import Settings, refuse_other_values
 from lanewise.engine.models import ARCHITECTURES, Architecture
 from lanewise.files.errors import ModelFileError
@@ -18,7 +19,7 @@ from lanewise.files.stored import Stored, without_repeats
 from lanewise.text import Tokenizer, tokenizer_from_gguf
 
 HEADER = "header.gguf"
-_NOT_FOR_TEXT = "v.", "mm.", "cls.output."  # a vision tower and its projector, and a reranker's head
+_NOT_FOR_TEXT = "v.", "mm."  # a vision tower and its projector
 
 
 class Checkpoint(NamedTuple):
@@ -31,7 +32,7 @@ class Checkpoint(NamedTuple):
 
 
 def read_gguf(path: Path) -> Checkpoint:
-    file, settings, tensors = read_language_model(path)
+    file, settings, tensors = read_language_model(path, keeps_ranking_head=True)
     metadata, name = file.metadata, file.metadata["general.architecture"]
     if name not in ARCHITECTURES:
         raise ModelFileError(f"{path} has the architecture {name!r:.60}, and lanewise runs {', '.join(ARCHITECTURES)}")
@@ -54,7 +55,9 @@ def as_forward_takes(
     return tensors
 
 
-def read_language_model(path: Path) -> tuple[GGUFFile, dict[str, Any], dict[str, Stored]]:
+def read_language_model(
+    path: Path, keeps_ranking_head: bool = False
+) -> tuple[GGUFFile, dict[str, Any], dict[str, Stored]]:
     """The settings and tensors that matter for text, in a GGUF file of any architecture."""
     file, stored = read_shards(path)
     metadata, name = file.metadata, file.metadata.get("general.architecture")
@@ -69,7 +72,8 @@ def read_language_model(path: Path) -> tuple[GGUFFile, dict[str, Any], dict[str,
         settings = gguf_settings(name, own)
     except ModelFileError as error:
         raise ModelFileError(f"cannot run {path}: {error}") from None
-    for_text = (each for each in stored.items() if not each[0].startswith(_NOT_FOR_TEXT))
+    skipped = _NOT_FOR_TEXT if keeps_ranking_head else (*_NOT_FOR_TEXT, RANKING_HEAD)
+    for_text = (each for each in stored.items() if not each[0].startswith(skipped))
     return file, settings, without_repeats(pair for each in for_text for pair in split_gate_from_up(*each))
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from lanewise.engine.loading.checkpoint import Checkpoint, as_forward_takes, split_gate_from_up
 from lanewise.engine.loading.config import config_settings
+from lanewise.engine.loading.modules import read_modules
 from lanewise.engine.models import MODEL_TYPES, Architecture
-from lanewise.files.choosing import ADAPTER, vocabulary_files
+from lanewise.engine.models.encoders.embedding_gemma import BIDIRECTIONAL_GEMMA
+from lanewise.files.choosing import ADAPTER, MODULES, vocabulary_files
 from lanewise.files.configs import model_type
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
@@ -51,6 +53,8 @@ def read_folder(folder: Path) -> Checkpoint:
         raise ModelFileError(f"{path} has the model_type {type!r:.60}, and lanewise runs {', '.join(MODEL_TYPES)}")
     if (adapter := folder / ADAPTER).exists():
         raise ModelFileError(f"lanewise does not apply adapters: merge {adapter} into the weights, or move it away")
+    if type == "gemma3_text" and config.get("use_bidirectional_attention") and (folder / MODULES).exists():
+        type = BIDIRECTIONAL_GEMMA
     architecture = MODEL_TYPES[type]
     try:
         settings, is_tied = config_settings(architecture, type, config)
@@ -61,9 +65,12 @@ def read_folder(folder: Path) -> Checkpoint:
     tensors = in_gguf_terms(read_safetensors(folder), architecture)
     try:
         tensors = as_forward_takes(architecture, settings, tensors)
+        added = read_modules(folder, config, tensors, settings.get("attention.causal", True))
     except ModelFileError as error:
         raise ModelFileError(f"cannot run {folder}: {error}") from None
-    if not is_tied and "output.weight" not in tensors:
+    settings |= added.settings
+    tensors |= added.tensors
+    if not is_tied and "output.weight" not in tensors and "pooling_type" not in settings:
         raise ModelFileError(f"{folder} lacks the tensor 'lm_head.weight', and its tie_word_embeddings is false")
     tokenizer = partial(tokenizer_from_folder, folder) if vocabulary_files(tokenizer_files(folder)) else None
     files = {name: read_small(folder / name) for name in tokenizer_files(folder) if tokenizer}

@@ -36,6 +36,8 @@ class Admission:
         if self._layout.least_size(len(request.tokens)) > self.arena.limit:
             request.fail(self._too_long(request))
             return
+        if not self._layout.is_causal:  # a prefix's keys depend on what follows it
+            request.shares_state = False
         reusable = request.tokens[: request.first_output] if request.shares_state else []
         prefix = self._prefixes.longest(reusable)
         if self._find_leader(request, reusable, prefix.length):

@@ -3,6 +3,7 @@
 from operator import attrgetter
 from typing import NamedTuple
 
+from lanewise.engine.graph.network import WHOLE_TEXTS_IN_A_PASS
 from lanewise.engine.graph.recorder import Shape
 from lanewise.engine.scheduling.request import Request
 from lanewise.engine.state.sequence import SequenceState
@@ -46,6 +47,18 @@ def next_chunks(running: list[Request], largest: Shape) -> list[Chunk]:
         room -= stop - state.length
         outputs -= max(stop - request.first_output, 0)
     return [chunk for chunk in chunks if chunk.count]
+
+
+def whole_texts(running: list[Request]) -> list[Chunk]:
+    """For attention that looks both ways: the text that has waited longest, and as many others as fit beside it."""
+    queue = sorted(running, key=_last_pass)
+    chunks, room = list[Chunk](), WHOLE_TEXTS_IN_A_PASS
+    for request in queue:
+        count = len(request.tokens)
+        if request.state and request.result is queue[0].result and (count <= room or not chunks):
+            chunks.append(Chunk(request, request.state, count))
+            room -= count
+    return chunks
 
 
 def add_guesses(chunks: list[Chunk], largest: Shape) -> None:

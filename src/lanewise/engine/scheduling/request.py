@@ -44,6 +44,9 @@ class Request(ABC):
         self.first_turn_end = 0  # which is likely to be one
         self.keeps_its_end = True  # and so is where it ends
         self.cached_tokens: int | None = None  # that it did not have to feed, when it first ran
+        # For a network that reads whole texts.
+        self.second_text = len(tokens)  # where that of a pair starts
+        self.reads_first = False  # whether its one output is the first token's, in place of the last's
         # The scheduler's own.
         self.state: SequenceState | None = None  # while it runs
         self.follows: tuple[Request, int] | None = None  # one that is feeding this many of the same tokens

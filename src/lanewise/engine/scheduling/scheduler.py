@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from lanewise.engine.graph.batch import Batch
 from lanewise.engine.graph.network import Network
 from lanewise.engine.scheduling.admission import Admission
-from lanewise.engine.scheduling.chunks import Chunk, add_guesses, next_chunks
+from lanewise.engine.scheduling.chunks import Chunk, add_guesses, next_chunks, whole_texts
 from lanewise.engine.scheduling.request import Request
 from lanewise.engine.scheduling.turns import Turns
 from lanewise.engine.state.arena import Arena
@@ -19,6 +19,7 @@ class Scheduler:
     def __init__(self, network: Network, context: int, limit: int, plenty: int) -> None:
         self.network, self.context, self._budget = network, context, (limit, plenty)
         self.passes = self.tokens_fed = 0
+        self._is_causal = network.graph.layout.is_causal
         self._requests: dict[Request, None] = {}  # in the order of their arrival
         self._in_pass: list[Chunk] = []
         self._turns, self._is_torn = Turns(), False
@@ -72,7 +73,7 @@ class Scheduler:
         if len(self._requests) > len(admission.running) and admission.is_open:
             self._retire(self._requests)
             admission.admit([request for request in list(self._requests) if not (request.state or request.is_done)])
-        chunks = next_chunks(admission.running, largest)
+        chunks = next_chunks(admission.running, largest) if self._is_causal else whole_texts(admission.running)
         self._is_torn = False  # while a draft model runs
         add_guesses(chunks, largest)
         self._is_torn = True
@@ -120,6 +121,10 @@ class Scheduler:
     def _forward(self, chunks: list[Chunk]) -> bool:
         batch = Batch()
         for request, state, count in chunks:
+            if not self._is_causal:
+                outputs = slice(1) if request.reads_first else slice(request.first_output, None)
+                batch.add_whole(state, request.tokens, request.second_text, outputs)
+                continue
             stop, guesses = state.length + count, request.guesses
             draws = request.draws(request.first_output, stop + len(guesses)) if stop > request.first_output else ()
             batch.add(state, [*request.tokens[state.length : stop], *guesses], count, draws)

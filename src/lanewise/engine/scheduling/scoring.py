@@ -40,8 +40,8 @@ class Evaluation(Request):
 class Readout(Evaluation):
     """Each token's logits, or one of its hidden states."""
 
-    def __init__(self, tokens: list[int], result: Rows) -> None:
-        super().__init__(tokens, 0, result, result.size)
+    def __init__(self, tokens: list[int], result: Rows, first_output: int = 0) -> None:
+        super().__init__(tokens, first_output, result, result.size)
 
     def draws(self, start: int, stop: int) -> list[bytes]:
         return [draw(0, 0, 0, 0, 0)] * (stop - start)
@@ -49,6 +49,13 @@ class Readout(Evaluation):
     def accept(self, network: Network, row: int, drawn: Sequence[tuple[int, float]]) -> int:
         self._add(network.rows(self.result, row, len(drawn)), len(drawn))
         return 0
+
+
+class Pooled(Readout):
+    """One row for the whole text."""
+
+    def __init__(self, tokens: list[int], result: Rows) -> None:
+        super().__init__(tokens, result, len(tokens) - 1)
 
 
 class Scoring(Evaluation):

@@ -23,12 +23,18 @@ class Group:
 
 
 class StateLayout:
-    def __init__(self) -> None:
+    """Unless attention `is_causal`, a text is read whole in one pass, and nothing of it is of use to another."""
+
+    def __init__(self, is_causal: bool = True) -> None:
+        self.is_causal = is_causal
         self.groups: list[Group] = []
         self.recurrent_size = 0
 
     def add_attention(self, window: int, size: int) -> tuple[int, int]:
         """Returns the layer's group, and its offset in that group's pages."""
+        if not self.is_causal:  # each layer is done with its keys before the next has any, so they share a place
+            self.groups = [Group(NO_WINDOW, max([size, *(group.page_size for group in self.groups)]))]
+            return 0, 0
         if all(group.window != window for group in self.groups):
             self.groups.append(Group(window))
         index = [group.window for group in self.groups].index(window)

@@ -87,7 +87,7 @@ class SequenceState:
         self.length += settled + right
         if self.next_snapshot:
             self.snapshot, self.next_snapshot = Snapshot(self.next_snapshot, right), None
-        if self.length // PAGE > self._published:
+        if self.length // PAGE > self._published and self._layout.is_causal:
             self._publish_full_pages(tokens)
             self._leave_windows()
 

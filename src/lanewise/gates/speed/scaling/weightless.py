@@ -94,7 +94,7 @@ class Weightless:
         zeros = _Zeros(blueprint, target)
         scope = Scope(Settings(blueprint.settings(blocks)), cast(Weights, zeros), is_gguf=True)
         logits = ARCHITECTURES[blueprint.architecture].forward(scope)
-        self.graph = Graph(logits, scope.hidden_states, scope.state)
+        self.graph = Graph(logits, scope.hidden_states, scope.state, logits.size)
         self.blueprint, self.target, self.memory = blueprint, target, zeros.memory
         self._left_out = blueprint.blocks - blocks
 

@@ -1,0 +1,39 @@
+"""The tests' tiny embedders and rerankers, through llama.cpp's real converter. It is a part of llama_cpp.py."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+import tiny_encoders as tiny
+import transformers
+from conversion.base import TextModel
+from conversion.gemma import EmbeddingGemma
+from converted_models import convert
+
+import lanewise as lw
+
+CLOSE = 2e-3
+# The converter keeps dense layers only for EmbeddingGemma. XLM-RoBERTa's needs a real vocabulary: see real_encoders.py.
+_LEFT_OUT = "bert_dense", "xlm_roberta"
+_LOSES_ITS_POOLER = "bert_reranker"
+
+
+def check_encoders() -> Iterator[tuple[bool, str]]:
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    for name in (name for name in tiny.VARIANTS if name not in _LEFT_OUT):
+        with TemporaryDirectory() as parent:
+            try:
+                error = _error(name, tiny.save_folder(name, Path(parent)))
+            except (ValueError, OSError) as failure:
+                yield name == _LOSES_ITS_POOLER and "pooler" in str(failure), f"{name}: {failure}"
+            else:
+                yield error < CLOSE, f"{name}: within {error:.1e} of transformers"
+
+
+def _error(name: str, folder: Path) -> float:
+    with patch.object(EmbeddingGemma, "set_vocab", TextModel._set_vocab_gpt2):  # which is the tiny one's kind
+        path = convert(folder, ["--sentence-transformers-dense-modules"])
+    return tiny.distance(tiny.results(name, lw.load(path)), tiny.expected(name))

@@ -1,0 +1,30 @@
+"""EmbeddingGemma: Gemma 3, with attention both ways."""
+
+from dataclasses import replace
+
+from lanewise.engine.layers import Rows, Scope
+from lanewise.engine.loading.settings import Settings
+from lanewise.engine.models.encoders.bert import both_ways
+from lanewise.engine.models.gemma3 import GEMMA3
+
+BIDIRECTIONAL_GEMMA = "gemma3_text_bidirectional"  # in place of a model_type: its config has Gemma 3's, and a flag
+_WINDOW = "attention.sliding_window"
+
+
+def forward(model: Scope) -> Rows:
+    # The files give a window's whole width. Attention takes how far it reaches, counting the token itself.
+    reach = model.settings.count(_WINDOW) // 2 + 1
+    model.settings = Settings({**model.settings._values, _WINDOW: reach})
+    return GEMMA3.forward(model)
+
+
+EMBEDDING_GEMMA = replace(
+    GEMMA3,
+    name="gemma-embedding",
+    forward=forward,
+    model_types={BIDIRECTIONAL_GEMMA: GEMMA3.model_types["gemma3_text"]},
+    fixed_in_gguf={"attention.causal": (False,)},
+    fixed_in_config={},
+    settings_from_gguf=both_ways,
+    settings_from_config=both_ways,
+)
