@@ -16,8 +16,8 @@ from huggingface_hub import hf_hub_download
 import lanewise as lw
 
 MODEL, EXPORTED = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-THREADS, TOKENS, TEXTS, ROUNDS = 2, 128, 32, 7
-BATCHES = 1, 8, 32
+THREADS, TOKENS, TEXTS, ROUNDS = 2, 128, 16, 7
+BATCHES = 1, 4, 16
 PAIRS = {"as stored / float32": (None, "onnx/model.onnx"), "Q8_0 / int8": ("Q8_0", "onnx/model_quantized.onnx")}
 
 
