@@ -89,6 +89,7 @@ def check(case: Case, source: Path | None) -> Iterator[tuple[bool, str]]:
             if not Path(folder, "modules.json").exists():  # the converter takes no head for masked words
                 shutil.copytree(folder, temporary, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
                 transformers.AutoModel.from_pretrained(folder).save_pretrained(temporary)
+                transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(temporary)  # which names its tokens
                 folder = temporary
             command = sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", "f16", "--outfile", path
             subprocess.run([*map(str, command)], check=True, capture_output=True)

@@ -171,6 +171,8 @@ _TRANSFORMER = {"type": "Transformer", "path": ""}
         ("bert_dense", "2_Dense/config.json", {"activation_function": "torch.nn.ReLU"}, "activation_function"),
         ("bert", "modules.json", [_TRANSFORMER, {"type": "SpladePooling", "path": "1_Pooling"}], "SpladePooling"),
         ("bert", "modules.json", [_TRANSFORMER, {"type": "Pooling", "path": "../1_Pooling"}], "subfolders"),
+        ("bert", "sentence_bert_config.json", {"query_length": 32}, "query_length"),
+        ("qwen3", "sentence_bert_config.json", {"modality_config": {"message": {}}}, "modality_config"),
         ("bert", "modules.json", [3], "must list modules"),
         ("bert", "config_sentence_transformers.json", {"prompts": {"query": 3}}, "prompts"),
         ("bert", "config_sentence_transformers.json", {"default_prompt_name": "other"}, "default_prompt_name"),

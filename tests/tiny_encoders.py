@@ -155,7 +155,8 @@ def tokenizer_of(name):
         return tokenizer, {"eos_token": CONTROLS[2], "pad_token": end}
     tokenizer = _byte_pairs(first=["<s>", "<pad>", "</s>"])
     tokenizer.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0), add_prefix_space=False)
-    return tokenizer, {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
+    named = {"bos": "<s>", "cls": "<s>", "eos": "</s>", "sep": "</s>", "pad": "<pad>"}
+    return tokenizer, {f"{role}_token": token for role, token in named.items()}
 
 
 def write_json(path, content):

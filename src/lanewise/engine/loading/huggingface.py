@@ -53,9 +53,9 @@ def read_folder(folder: Path) -> Checkpoint:
         raise ModelFileError(f"{path} has the model_type {type!r:.60}, and lanewise runs {', '.join(MODEL_TYPES)}")
     if (adapter := folder / ADAPTER).exists():
         raise ModelFileError(f"lanewise does not apply adapters: merge {adapter} into the weights, or move it away")
-    if type == "gemma3_text" and config.get("use_bidirectional_attention") and (folder / MODULES).exists():
-        type = BIDIRECTIONAL_GEMMA
     architecture = MODEL_TYPES[type]
+    if type == "gemma3_text" and config.get("use_bidirectional_attention") and (folder / MODULES).exists():
+        architecture = BIDIRECTIONAL_GEMMA
     try:
         settings, is_tied = config_settings(architecture, type, config)
     except ModelFileError as error:

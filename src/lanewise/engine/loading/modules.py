@@ -20,6 +20,10 @@ _MODES = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": Pooling
 _OLD_MODES = {"mean_tokens": "mean", "cls_token": "cls"}
 _TANH, _IDENTITY = "torch.nn.modules.activation.Tanh", "torch.nn.modules.linear.Identity"
 _ON_THE_EMBEDDING = {"module_input_name": ("sentence_embedding",), "module_output_name": ("sentence_embedding",)}
+_FIXED_FOR_TRANSFORMER: dict[str, tuple[Any]] = {
+    "processing_kwargs": ({},),
+    **dict.fromkeys(("query_length", "document_length", "query_expansion"), (None,)),
+}
 _RERANKER_NAME, _RERANKER_WORDS = "qwen3-reranker", b"Judge whether the Document meets the requirements"
 
 
@@ -39,7 +43,8 @@ def read_modules(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, 
     """A model that generates has none."""
     modules, found = _listed(folder), Additions({}, {})
     kinds = [module.kind for module in modules]
-    if kinds in ([], ["LogitScore"]) and _is_qwen_reranker(folder, config):
+    asks_yes_or_no = kinds in ([], ["LogitScore"]) and _is_qwen_reranker(folder, config)
+    if asks_yes_or_no:
         found.settings["pooling_type"] = int(PoolingType.RANK)
         found.tensors["cls.output.weight"] = _yes_and_no(folder, tensors)
     elif modules:
@@ -47,7 +52,7 @@ def read_modules(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, 
     elif is_causal:
         return found
     found.settings["pooling.normalize"] = "Normalize" in kinds
-    found.settings.update(_text_settings(folder))
+    found.settings.update(_text_settings(folder, asks_yes_or_no))
     return found
 
 
@@ -94,9 +99,13 @@ def _pooling_type(config: Mapping[str, Any]) -> PoolingType:
     return _MODES[Settings({"pooling_mode": mode}).choice("pooling_mode", *_MODES)]
 
 
-def _text_settings(folder: Path) -> dict[str, Any]:
+def _text_settings(folder: Path, has_own_prompt: bool) -> dict[str, Any]:
     transformer, prompts = _optional(folder / TRANSFORMER_CONFIG), _optional(folder / PROMPTS)
-    refuse_other_values(prompts, {"model_type": ("SentenceTransformer", "CrossEncoder")})
+    refuse_other_values(transformer, _FIXED_FOR_TRANSFORMER)
+    refuse_other_values(prompts, {"model_type": ("SentenceTransformer", "CrossEncoder"), "truncate_dim": (None,)})
+    modalities = transformer.get("modality_config")
+    if isinstance(modalities, dict) and "message" in modalities and not has_own_prompt:
+        raise ModelFileError("its modality_config has texts go through a chat template, which lanewise does not do")
     # Newer files keep the limit with the tokenizer, where a vast one stands for none.
     limit = _optional(folder / "tokenizer_config.json").get("model_max_length")
     usual_length = limit if isinstance(limit, int) and limit <= MAX_COUNT else None

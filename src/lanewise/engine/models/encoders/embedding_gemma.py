@@ -7,7 +7,6 @@ from lanewise.engine.loading.settings import Settings
 from lanewise.engine.models.encoders.bert import both_ways
 from lanewise.engine.models.gemma3 import GEMMA3
 
-BIDIRECTIONAL_GEMMA = "gemma3_text_bidirectional"  # in place of a model_type: its config has Gemma 3's, and a flag
 _WINDOW = "attention.sliding_window"
 
 
@@ -18,13 +17,14 @@ def forward(model: Scope) -> Rows:
     return GEMMA3.forward(model)
 
 
-EMBEDDING_GEMMA = replace(
+BIDIRECTIONAL_GEMMA = replace(
     GEMMA3,
     name="gemma-embedding",
     forward=forward,
-    model_types={BIDIRECTIONAL_GEMMA: GEMMA3.model_types["gemma3_text"]},
     fixed_in_gguf={"attention.causal": (False,)},
     fixed_in_config={},
     settings_from_gguf=both_ways,
     settings_from_config=both_ways,
 )
+# It claims no model_type, since a folder has Gemma 3's, and only a flag tells them apart.
+EMBEDDING_GEMMA = replace(BIDIRECTIONAL_GEMMA, model_types={})
