@@ -8,9 +8,7 @@ from lanewise.engine.layers.norm import layer_norm
 from lanewise.engine.loading.settings import Settings
 from lanewise.engine.models.architecture import Architecture, Tensors, Values
 
-_FOR_TRAINING = re.compile(
-    r"(lm_head|cls\.predictions|cls\.seq_relationship)\..*|.*\.(position_ids|token_type_ids)"
-)
+_FOR_TRAINING = re.compile(r"(lm_head|cls\.predictions|cls\.seq_relationship)\..*|.*\.(position_ids|token_type_ids)")
 _POOLER = "cls.weight", "cls.bias"
 BOTH_WAYS: Values = {"attention.causal": False}
 
