@@ -45,11 +45,12 @@ def main() -> None:
 
     # The converter needs its own copy of the gguf package, so nothing may import that before now.
     sys.path[1:1] = map(str, [source, source / "gguf-py", Path(__file__).parents[1] / "tests"])
+    from converted_encoders import check_encoders
     from converted_models import check_models
     from tokenizer_cases import check_tokenizers
 
     failures = 0
-    for passed, line in chain(check_models(arguments.binaries), check_tokenizers(source / "models")):
+    for passed, line in chain(check_models(arguments.binaries), check_encoders(), check_tokenizers(source / "models")):
         print("ok  " if passed else "FAIL", line, flush=True)
         failures += not passed
     sys.exit(f"{failures} of the comparisons failed" if failures else 0)

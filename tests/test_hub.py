@@ -199,7 +199,7 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, 
     quantised = json.dumps({"model_type": "llama", "quantization_config": {"bits": 4}}).encode()
     for files, cause in [
         ({"X.gguf": tiny.write_gguf(tmp_path / "X.gguf", "mamba", metadata, tensors).read_bytes()}, "run mamba"),
-        (safetensors | {"config.json": b'{"model_type": "bert"}'}, "run bert"),
+        (safetensors | {"config.json": b'{"model_type": "t5"}'}, "run t5"),
         (safetensors | {"config.json": quantised}, "quantization_config"),
         (safetensors | {"adapter_config.json": b"{}"}, "applies no adapter"),
         ({"adapter_config.json": b"{}", "adapter_model.safetensors": b""}, "only an adapter"),
@@ -303,11 +303,11 @@ def test_the_commands_take_hub_names(hub, run, safetensors, tiny_file, tmp_path)
     assert "GGUF version 3" in run("inspect", REPO, "--revision", first)[1]
     assert "quantised already" in run("run", REPO, "Hi", "--revision", first, "--quantize", "Q4_0")[0]
 
-    hub.commit(safetensors | {"config.json": b'{"model_type": "bert"}', "model.safetensors": b"new"}, branch="bert")
+    hub.commit(safetensors | {"config.json": b'{"model_type": "t5"}', "model.safetensors": b"new"}, branch="t5")
     (tmp_path / "in").write_text('{"prompt": "Hello"}')
     hub.downloads.clear()
     for command, *rest in ("run", "Hello"), ("pull",), ("batch", tmp_path / "in", "-o", tmp_path / "out"):
-        assert "'bert'" in run(command, f"{REPO}@bert", *rest)[0]
+        assert "'t5'" in run(command, f"{REPO}@t5", *rest)[0]
     assert hub.downloads == ["config.json"]
 
 

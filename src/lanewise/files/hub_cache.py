@@ -12,7 +12,16 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from lanewise.files.choosing import ADAPTER, WEIGHTS, WEIGHTS_INDEX, choose, is_gguf, vocabulary_files, with_weights
+from lanewise.files.choosing import (
+    ADAPTER,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    choose,
+    is_gguf,
+    module_files,
+    vocabulary_files,
+    with_weights,
+)
 from lanewise.files.folders import entries, files_in, locate, published_name
 from lanewise.files.hub_names import DEFAULT_REVISION, HubName
 
@@ -91,7 +100,7 @@ class CachedRepo:
         except CachedRepoTreeNotFoundError:
             return []
         # Another program filled this snapshot, and the lesser files that it did without can be done without.
-        vital = WEIGHTS, WEIGHTS_INDEX, ADAPTER, *vocabulary_files(tree)
+        vital = WEIGHTS, WEIGHTS_INDEX, ADAPTER, *vocabulary_files(tree), *module_files(tree)
         return [name for name in tree if name in present or name in vital or is_gguf(name)]
 
 

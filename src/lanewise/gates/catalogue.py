@@ -12,6 +12,7 @@ from lanewise.kernels.attention.heads import Heads
 from lanewise.kernels.attention.rotary import rotations
 from lanewise.kernels.attention.store import Preparation, gate_heads, store_heads
 from lanewise.kernels.dequantize import dequantize
+from lanewise.kernels.encoder_rows import add_looked_up, average, standardize
 from lanewise.kernels.epilogue import Epilogue, gated_product
 from lanewise.kernels.expand import contract, expand
 from lanewise.kernels.experts import copy_records, mix, multiply_tiles, prepare_tiles, route
@@ -97,5 +98,6 @@ def engine_kernels() -> Iterator[tuple[Kernel, tuple[Hashable, ...]]]:
     yield convolve, (Convolution(channels=37, taps=3, row_size=111, factors=(0, 74), gate=37),)
     yield from ((scan, (rule(key_size=37, value_size=74),)) for rule in (DeltaRule, MambaRule))
     yield normalize_groups, (37, 2)
+    yield from ((standardize, (37,)), (average, (37,)), (add_looked_up, (37, "position")))
     yield from ((kernel, (37,)) for kernel in (embed, gather, normalize, add_scaled, soft_cap, rotations))
     yield from ((kernel, (37,)) for kernel in (sample, score))
