@@ -44,8 +44,8 @@ class Case(NamedTuple):
 
 _YARN = tiny.VARIANTS["qwen2"]["rope_parameters"]
 # llama.cpp takes no dense layer among mixtures, and no DeltaNet whose keys and values differ in size. Its converter
-# knows Ministral 8B only as a Mistral.
-_REFUSED = "qwen3moe_mixed", "qwen35_uneven", "ministral", *hybrid_cases.NOT_CONVERTED
+# knows Ministral 8B only as a Mistral, and the unified Gemma 4 only with its vision part.
+_REFUSED = "qwen3moe_mixed", "qwen35_uneven", "ministral", "gemma4_unified", *hybrid_cases.NOT_CONVERTED
 # It also adds this epsilon to the lengths of DeltaNet's keys, where transformers adds 1e-6, which real models have.
 _REAL_EPSILON = {"rms_norm_eps": 1e-6}
 CASES = {name: Case(name) for name in tiny.VARIANTS if name not in _REFUSED} | {

@@ -77,6 +77,7 @@ def test_quantised_weights_stay_so_and_keep_the_contract(tiny_file, tmp_path, rn
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
         ({"alora_invocation_tokens": [1]}, "alora"),
         ({"lora_alpha": "much"}, "lora_alpha"),
+        ({"lora_alpha": float("nan")}, "lora_alpha"),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
     ],
     ids=str,

@@ -139,7 +139,7 @@ def test_lower_casing(loaded, changed):
         ("bert", lambda model: model.generate("a"), "cannot generate"),
         ("bert", lambda model: model.chat([{"role": "user", "content": "a"}]), "cannot generate"),
         ("bert", lambda model: model.logits("a"), "no logits"),
-        ("qwen3", lambda model: model.log_probabilities("a"), "no logits"),
+        ("bert", lambda model: model.log_probabilities("a"), "no logits"),
         ("bert_reranker", lambda model: model.embed(["a"]), "use rerank"),
         ("bert_reranker", lambda model: model.rerank(None, ["a"]), "query must be a str"),
     ],
@@ -150,7 +150,7 @@ def test_wrong_calls(loaded, name, call, message):
 
 
 def test_a_language_model_does_not_embed(tmp_path):
-    with pytest.raises(ValueError, match="no pooling"):
+    with pytest.raises(ValueError, match="pooling_type"):
         lw.load(tiny.save_folder("qwen3", tmp_path)).embed(["a"])
 
 
@@ -167,7 +167,7 @@ _TRANSFORMER = {"type": "Transformer", "path": ""}
         ("nomic", "config.json", {"moe_every_n_layers": 2}, "moe_every_n_layers"),
         ("bert", "1_Pooling/config.json", {"pooling_mode_max_tokens": True}, "pooling_mode"),
         ("bert", "1_Pooling/config.json", {"include_prompt": False}, "include_prompt"),
-        ("qwen3", "1_Pooling/config.json", {"pooling_mode": "mean"}, "must be LAST"),
+        ("qwen3", "1_Pooling/config.json", {"pooling_mode": "mean"}, "lm_head"),
         ("bert_dense", "2_Dense/config.json", {"activation_function": "torch.nn.ReLU"}, "activation_function"),
         ("bert", "modules.json", [_TRANSFORMER, {"type": "SpladePooling", "path": "1_Pooling"}], "SpladePooling"),
         ("bert", "modules.json", [_TRANSFORMER, {"type": "Pooling", "path": "../1_Pooling"}], "subfolders"),

@@ -96,6 +96,24 @@ def test_mistral3_is_what_it_wraps(tmp_path):
         lw.load(folder)
 
 
+def test_ollamas_names_for_ministrals_settings(tmp_path):
+    stretch = {"rope.scaling.type": "yarn", "rope.scaling.factor": 16.0, "rope.scaling.original_context_length": 32}
+    usual = {
+        "rope.scaling.yarn_log_multiplier": 1.0,
+        "rope.scaling.yarn_beta_fast": 4.0,
+        "attention.temperature_scale": 0.1,
+    }
+    ollamas = {"rope.scaling.mscale_all_dim": 1.0, "rope.scaling.beta_fast": 4.0, "rope.scaling_beta": 0.1}
+    _, metadata, tensors = tiny.gguf_parts("llama")
+
+    def logits(settings):
+        own = {key.replace("llama.", "mistral3."): value for key, value in metadata.items()}
+        own |= {f"mistral3.{key}": value for key, value in (stretch | settings).items()}
+        return lw.load(tiny.write_gguf(tmp_path / "m.gguf", "mistral3", own, tensors)).logits(TOKENS).tobytes()
+
+    assert logits(ollamas) == logits(usual) != logits({})
+
+
 def test_a_latent_is_cached_once(tmp_path):
     rewrite(
         tiny.save_folder("deepseek_v3", tmp_path), lambda t: t.update({"model.layers.3.enorm.weight": np.ones(8, "f")})

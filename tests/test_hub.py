@@ -185,6 +185,20 @@ def test_a_vocabulary_in_parts_is_fetched_for_weights_that_another_program_cache
     assert lw.load(REPO, pretokenizer="gpt-2").tokenize("aa") == [0, 0]
 
 
+def test_modules_are_fetched_for_an_encoder_that_another_program_cached(hub, safetensors):
+    hub.commit(safetensors | {"config.json": b'{"architectures": ["BertModel"]}', "modules.json": b"[]"})
+    for name in safetensors:
+        huggingface_hub.hf_hub_download(REPO, name)
+    assert (find_source(REPO).path / "modules.json").exists()
+
+
+def test_an_adapter_is_fetched_by_name(hub, tiny_file, tmp_path):
+    tiny.save_adapter("llama", folder := tmp_path / "adapter")
+    hub.commit({path.name: path.read_bytes() for path in folder.iterdir()})
+    logits = [lw.load(tiny_file("llama"), adapter=each).logits([1, 2]).tobytes() for each in (REPO, folder, None)]
+    assert logits[0] == logits[1] != logits[2]
+
+
 def test_only_the_shards_of_the_index_are_fetched(hub):
     index = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}).encode()
     files = {"config.json": b"{}", "model.safetensors.index.json": index}
@@ -201,7 +215,6 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, 
         ({"X.gguf": tiny.write_gguf(tmp_path / "X.gguf", "mamba", metadata, tensors).read_bytes()}, "run mamba"),
         (safetensors | {"config.json": b'{"model_type": "t5"}'}, "run t5"),
         (safetensors | {"config.json": quantised}, "quantization_config"),
-        (safetensors | {"adapter_config.json": b"{}"}, "applies no adapter"),
         ({"adapter_config.json": b"{}", "adapter_model.safetensors": b""}, "only an adapter"),
     ]:
         hub.commit(files)

@@ -92,9 +92,8 @@ def test_a_folder_that_cannot_be_run_is_refused_by_name(name, change, message, t
 
 
 def test_an_adapter_is_not_overlooked(tmp_path, changed):
-    (tiny.save_folder("llama", tmp_path) / "adapter_config.json").write_text("{}")
-    with pytest.raises(lw.ModelFileError, match=r"adapter_config\.json"):
-        lw.load(tmp_path)
+    expected = expected_logits(tiny.save_adapter("llama", tiny.save_folder("llama", tmp_path)))
+    assert error(lw.load(tmp_path).logits(TOKENS), expected) < CLOSE
     with pytest.raises(lw.ModelFileError, match="it is an adapter"):
         lw.load(changed(metadata={"general.type": "adapter"}))
 
@@ -138,3 +137,20 @@ def test_each_bias_is_optional(changed):
     expected = lw.load(changed(tensors={"blk.0.ffn_gate.bias": zeros}, name="llama_biased")).logits(TOKENS)
     model = lw.load(changed(tensors={"blk.0.ffn_gate.bias": None}, name="llama_biased"), target="portable")
     assert np.array_equal(model.logits(TOKENS), expected)
+
+
+def test_a_causal_model_that_pools_still_gives_its_logits(changed, tiny_file):
+    expected = lw.load(tiny_file("qwen3")).logits(TOKENS)
+    last, mean = (lw.load(changed({"pooling_type": kind}, name="qwen3")) for kind in (3, 1))
+    assert last.embed(["Hello world"]).shape == (1, 64)
+    assert np.array_equal(last.logits(TOKENS), expected) and np.array_equal(mean.logits(TOKENS), expected)
+    with pytest.raises(ValueError, match="pooling_type"):
+        mean.embed(["Hello world"])
+
+
+def test_suppressed_tokens_are_never_generated(changed, tiny_file, tmp_path):
+    (usual,) = lw.load(tiny_file("llama")).generate("Hello", max_tokens=1).tokens
+    (tiny.save_folder("llama", tmp_path) / "generation_config.json").write_text(f'{{"suppress_tokens": [{usual}]}}')
+    for model in lw.load(tmp_path), lw.load(changed(metadata={"tokenizer.ggml.suppress_tokens": [usual]})):
+        assert model.generate("Hello", max_tokens=1).tokens != [usual]
+        assert model.generate("Hello", max_tokens=1, logit_bias={usual: 0}).tokens == [usual]

@@ -206,7 +206,7 @@ def reference(name):
     for key, parameter in [*model.requires_grad_(False).named_parameters(), *learnt]:
         # Seeded by name, so that weights depend on neither torch's generator nor the order of the modules.
         noise = np.random.default_rng(zlib.crc32(f"{name} {key}".encode())).standard_normal(parameter.shape)
-        if config.model_type == "gemma4_text" and key.endswith("q_norm.weight"):
+        if config.model_type.startswith("gemma4") and key.endswith("q_norm.weight"):
             values = 0.1 * noise + 0.4  # its scores are not scaled down
         elif re.search(r"(norm(_\d)?\.weight|scale|scalar)$", key):
             values = 0.25 * noise + (0 if adds_one(config, key) else 1)

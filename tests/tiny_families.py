@@ -55,6 +55,7 @@ VARIANTS = {
         top_k_experts=2,
         moe_intermediate_size=32,
     ),
+    "gemma4_unified": recipe("gemma4_unified_text", **_GEMMA4, layer_types=_WINDOWS, attention_k_eq_v=True),
     "gpt_oss": recipe(
         "gpt_oss",
         head_dim=32,

@@ -6,6 +6,7 @@ from copy import copy
 import numpy as np
 from numpy.typing import NDArray
 
+from lanewise.engine.graph.rows import Rows
 from lanewise.engine.loading.pooling import Pooling, PoolingType
 from lanewise.engine.prompts import PromptReader
 from lanewise.engine.rounding import rounding_to_nearest
@@ -28,11 +29,13 @@ _ANSWER = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 class Embedder:
     """All the texts are read before any is run, so that a bad one costs no work."""
 
-    def __init__(self, source: str, pooling: Pooling, scheduler: Scheduler, prompts: PromptReader) -> None:
+    def __init__(
+        self, source: str, pooling: Pooling, pooled: Rows, scheduler: Scheduler, prompts: PromptReader
+    ) -> None:
         self._source, self._pooling, self._scheduler, self._prompts = source, pooling, scheduler, prompts
-        self._graph, self._context = scheduler.network.graph, scheduler.context
+        self._pooled, self._context = pooled, scheduler.context
         self._ranks = pooling.type is PoolingType.RANK
-        self._is_causal = self._graph.layout.is_causal
+        self._is_causal = scheduler.network.graph.layout.is_causal
 
     def embed(self, texts: Iterable[str], name: str | None, prompt: str | None, truncate: bool) -> NDArray[np.float32]:
         if self._ranks:
@@ -103,13 +106,13 @@ class Embedder:
         return requests
 
     def _request(self, tokens: list[int], second: int) -> Pooled:
-        request = Pooled(tokens, self._graph.output)
+        request = Pooled(tokens, self._pooled)
         request.second_text = second
         request.reads_first = not self._is_causal and self._pooling.type in (PoolingType.CLS, PoolingType.RANK)
         return request
 
     def _run(self, requests: list[Pooled]) -> NDArray[np.float32]:
-        rows = np.empty((len(requests), self._graph.output.size), np.float32)
+        rows = np.empty((len(requests), self._pooled.size), np.float32)
         for index, _ in enumerate(in_order(self._scheduler, requests, _UNDER_WAY)):
             if error := requests[index].error:
                 raise copy(error)

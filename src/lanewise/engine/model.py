@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from math import inf
 from numbers import Integral
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -117,7 +118,7 @@ class Model:
 
     def logits(self, tokens: Prompt) -> NDArray[np.float32]:
         """`[len(tokens), vocabulary]`: row i is for the token that follows token i."""
-        return self._run(self._readout(tokens, self._graph.logits))
+        return self._run(self._readout(tokens, self._graph.require_logits()))
 
     def hidden_states(self, tokens: Prompt, layer: int = -1) -> NDArray[np.float32]:
         """`[len(tokens), size]`, numbered as in transformers: 0 is the embeddings, and the last is after the norm."""
@@ -145,7 +146,7 @@ class Model:
 
     def _scoring(self, prompt: Prompt, first: int) -> Scoring:
         first = check_number("first", first, Integral, 1)
-        return Scoring(self.prompt_tokens(prompt, finished=True), first, self._graph.logits)
+        return Scoring(self.prompt_tokens(prompt, finished=True), first, self._graph.require_logits())
 
     def _run(self, request: Evaluation) -> NDArray[np.float32]:
         self._scheduler.add(request)
@@ -178,11 +179,10 @@ class Model:
         return self._embedder().rerank(query, documents, truncate)
 
     def _embedder(self) -> Embedder:
-        if self._pooling is None:
-            raise ValueError(
-                f"{self.source} is for generating: its files name no pooling, so it cannot embed or rerank"
-            )
-        return Embedder(self.source, self._pooling, self._scheduler, self._prompts)
+        if self._pooling is None or self._graph.pooled is None:
+            cause = "its attention is causal, and its files do not give its pooling_type as the last token"
+            raise ValueError(f"{self.source} is for generating, and cannot embed or rerank: {cause}")
+        return Embedder(self.source, self._pooling, self._graph.pooled, self._scheduler, self._prompts)
 
     # Generating
 
@@ -267,8 +267,12 @@ class Model:
         options = options.with_defaults(self._defaults)
         if options.seed is None:
             options = replace(options, seed=secrets.randbits(64))
+        if suppressed := self.tokenizer.suppressed:
+            options = replace(options, logit_bias={**dict.fromkeys(suppressed, -inf), **(options.logit_bias or {})})
         self._prompts.check_ids([*(options.logit_bias or ()), *(s for s in options.stop if isinstance(s, int))])
-        request = Generation(self._prompt(prompt, reading), options, self.tokenizer, self._graph.logits, self.context)
+        request = Generation(
+            self._prompt(prompt, reading), options, self.tokenizer, self._graph.require_logits(), self.context
+        )
         if isinstance(draft, Model):
             request.draft = DraftModel(draft._scheduler, options, request.prompt_length, self.vocabulary)
         elif draft:
@@ -276,9 +280,9 @@ class Model:
         return request
 
     def _check_draft(self, draft: object) -> None:
-        self._graph.check_generates()
+        self._graph.require_logits()
         if isinstance(draft, Model):
-            draft._graph.check_generates()
+            draft._graph.require_logits()
             if draft.tokenize(_PROBE, bos=False, eos=False) != self.tokenize(_PROBE, bos=False, eos=False):
                 raise ValueError(f"the draft model {draft.source} does not have the vocabulary of {self.source}")
         elif draft not in (None, "lookup"):

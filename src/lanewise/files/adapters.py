@@ -6,7 +6,7 @@ from math import sqrt
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lanewise.files.choosing import ADAPTER
+from lanewise.files.choosing import ADAPTER, ADAPTER_WEIGHTS
 from lanewise.files.errors import ModelFileError
 from lanewise.files.folders import files_in
 from lanewise.files.hub_client import prepare_hub_client
@@ -17,7 +17,6 @@ from lanewise.files.shards import read_shards
 from lanewise.files.sources import find_source
 from lanewise.files.stored import Stored
 
-_WEIGHTS = "adapter_model.safetensors"
 # Each of these makes it more than `scale * B @ A` on every token.
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "alora_invocation_tokens"),
@@ -43,13 +42,13 @@ def adapter_files(source: str | os.PathLike[str]) -> list[Path]:
     """A GGUF file; or PEFT's config, and then its weights. They are fetched from the hub if need be."""
     path = Path(os.path.expanduser(source))
     if ADAPTER in (files := files_in(path, depth=1)):
-        return [files[ADAPTER], files.get(_WEIGHTS, path / _WEIGHTS)]
+        return [files[ADAPTER], files.get(ADAPTER_WEIGHTS, path / ADAPTER_WEIGHTS)]
     name = parse_hub_name(source, None) if isinstance(source, str) and not os.path.exists(path) else None
     if name and not name.quant:
         prepare_hub_client()
         from lanewise.files.hub import download  # the hub's client is slow to import
 
-        return [download(name, name.revision, file) for file in (ADAPTER, _WEIGHTS)]
+        return [download(name, name.revision, file) for file in (ADAPTER, ADAPTER_WEIGHTS)]
     if (path := find_source(source).path).is_dir():
         raise ModelFileError(f"{source} is not an adapter: it has no {ADAPTER}")
     return [path]
@@ -80,9 +79,16 @@ def _alpha(config: dict[str, Any], module: str) -> float:
     try:
         patterns = (config.get("alpha_pattern") or {}).items()
         own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        return float(next(own, config.get("lora_alpha", 8)))
-    except (AttributeError, TypeError, ValueError, re.error) as error:
-        raise ModelFileError(f"its lora_alpha or its alpha_pattern is wrong: {error}") from None
+        alpha = next(own, config.get("lora_alpha", 8))
+    except (AttributeError, re.error) as error:
+        raise ModelFileError(f"its alpha_pattern is wrong: {error}") from None
+    return _finite("lora_alpha", alpha)
+
+
+def _finite(name: str, value: Any) -> float:
+    if type(value) not in (int, float) or not abs(value) < 1e30:
+        raise ModelFileError(f"its {name} is {value!r:.60}, and must be a number")
+    return float(value)
 
 
 def _read_gguf(path: Path) -> Adapter:
@@ -92,8 +98,7 @@ def _read_gguf(path: Path) -> Adapter:
         raise ModelFileError("its adapter.type is not 'lora'")
     if "adapter.alora.invocation_tokens" in metadata:
         raise ModelFileError("it has adapter.alora.invocation_tokens, which lanewise does not apply")
-    if type(alpha := metadata.get("adapter.lora.alpha", 0)) not in (int, float):
-        raise ModelFileError(f"its adapter.lora.alpha is {alpha!r:.60}, and must be a number")
+    alpha = _finite("adapter.lora.alpha", metadata.get("adapter.lora.alpha", 0))
     pairs = _pairs([*tensors.values()], _IN_GGUF).items()
     modules = {module: LowRank(a, b, alpha / _rank(b) if alpha else 1.0) for module, (a, b) in pairs}
     return Adapter(str(metadata.get("general.architecture")), modules)

@@ -9,9 +9,10 @@ from lanewise.files.json import read_json
 from lanewise.files.shards import SHARD_NAME
 from lanewise.kernels.quantize import QUANTIZERS
 
-CONFIG, ADAPTER = "config.json", "adapter_config.json"
+CONFIG, ADAPTER, ADAPTER_WEIGHTS = "config.json", "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER, VOCAB, MERGES, SENTENCEPIECE = "tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model"
-_TOKENIZER_PARTS = VOCAB, MERGES, SENTENCEPIECE  # read only where there is no TOKENIZER
+WORDPIECE = "vocab.txt"
+_TOKENIZER_PARTS = VOCAB, MERGES, SENTENCEPIECE, WORDPIECE  # read only where there is no TOKENIZER
 TOKENIZER_FILES = (  # as patterns for `glob`
     TOKENIZER,
     *_TOKENIZER_PARTS,
@@ -108,7 +109,7 @@ def _safetensors(names: Collection[str]) -> list[str]:
     weights = [name for name in (WEIGHTS, WEIGHTS_INDEX) if name in names]
     if CONFIG not in names or not weights:
         return []
-    wanted = _matching(names, (*TOKENIZER_FILES, ADAPTER)) + module_files(names)
+    wanted = _matching(names, (*TOKENIZER_FILES, ADAPTER, ADAPTER_WEIGHTS)) + module_files(names)
     return [*without_spare_parts(wanted), weights[0]]
 
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from lanewise.files.choosing import ADAPTER, TOKENIZER_FILES, WEIGHTS, WEIGHTS_INDEX, is_gguf
+from lanewise.files.choosing import ADAPTER, ADAPTER_WEIGHTS, TOKENIZER_FILES, WEIGHTS, WEIGHTS_INDEX, is_gguf
 
-_FIXED_NAMES = {*TOKENIZER_FILES, ADAPTER, WEIGHTS, WEIGHTS_INDEX}
+_FIXED_NAMES = {*TOKENIZER_FILES, ADAPTER, ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX}
 _LINK_TO_BLOB = re.compile(rb"(?:\.\.[/\\])+blobs[/\\]\w+")
 _MOST_LINK_BYTES = 2048
 

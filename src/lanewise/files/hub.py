@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from lanewise.files.choosing import ADAPTER, CONFIG, choose, is_gguf, with_weights
+from lanewise.files.choosing import CONFIG, choose, is_gguf, with_weights
 from lanewise.files.configs import model_type
-from lanewise.files.errors import ModelFileError
 from lanewise.files.folders import files_in, locate
 from lanewise.files.hub_cache import CachedRepo
 from lanewise.files.hub_names import HubName
@@ -36,7 +34,7 @@ def fetch(name: HubName, check: Callable[[str], object] | None, commit: str | No
         if is_gguf(chosen[0]):
             kind = _architecture(name, commit, chosen[0])
         else:
-            kind = _model_type(name, chosen, read_json(get(CONFIG)))
+            kind = model_type(read_json(get(CONFIG)), name.repo)
         if isinstance(kind, str):
             check(kind)
 
@@ -66,12 +64,6 @@ def _architecture(name: HubName, commit: str, file: str) -> str | None:
         start = next(response.iter_bytes(_START_BYTES), b"")
     found = _ARCHITECTURE.search(start[:-256] or start)  # so that the value is not cut short
     return found and start[found.end() :][: ord(found[1])].decode(errors="replace")
-
-
-def _model_type(name: HubName, files: list[str], config: dict[str, Any]) -> Any:
-    if ADAPTER in files:
-        raise ModelFileError(f"{name.repo} has an {ADAPTER}, and lanewise applies no adapter: merge it into the model")
-    return model_type(config, name.repo)
 
 
 @contextmanager

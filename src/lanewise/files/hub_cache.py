@@ -7,13 +7,17 @@ So a name keeps its commit, whatever is fetched later, and `hf cache prune` leav
 import json
 import os
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
 from lanewise.files.choosing import (
     ADAPTER,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    MODULES,
+    TOKENIZER,
     WEIGHTS,
     WEIGHTS_INDEX,
     choose,
@@ -24,6 +28,7 @@ from lanewise.files.choosing import (
 )
 from lanewise.files.folders import entries, files_in, locate, published_name
 from lanewise.files.hub_names import DEFAULT_REVISION, HubName
+from lanewise.files.json import read_json
 
 _OURS = "lanewise"
 
@@ -81,8 +86,7 @@ class CachedRepo:
         published = self._published(name.repo, snapshot.name, files)
         chosen = choose(name.repo, published or files, name.quant, all_known=bool(published))
         chosen = with_weights(chosen, files.__getitem__)
-        # Another program may have fetched the weights alone.
-        needed = chosen if published or is_gguf(chosen[0]) or vocabulary_files(files) else [*chosen, "tokenizer.json"]
+        needed = chosen if published or is_gguf(chosen[0]) else [*chosen, *_likely_companions(files)]
         if missing := [each for each in needed if published_name(each) not in files]:
             raise KeyError(missing)
         return locate(snapshot, chosen, files)
@@ -100,7 +104,7 @@ class CachedRepo:
         except CachedRepoTreeNotFoundError:
             return []
         # Another program filled this snapshot, and the lesser files that it did without can be done without.
-        vital = WEIGHTS, WEIGHTS_INDEX, ADAPTER, *vocabulary_files(tree), *module_files(tree)
+        vital = WEIGHTS, WEIGHTS_INDEX, ADAPTER, ADAPTER_WEIGHTS, *vocabulary_files(tree), *module_files(tree)
         return [name for name in tree if name in present or name in vital or is_gguf(name)]
 
 
@@ -115,3 +119,10 @@ def _write(path: Path, text: str) -> None:
         draft = path.with_name(f".{secrets.token_hex(8)}")
         draft.write_text(text, "ascii")
         os.replace(draft, path)
+
+
+def _likely_companions(files: Mapping[str, Path]) -> list[str]:
+    """Another program may have fetched the weights alone. A model with no head may have modules to pool with."""
+    classes = read_json(files[CONFIG]).get("architectures")
+    is_headless = isinstance(classes, list) and any(str(name).endswith("Model") for name in classes)
+    return ([] if vocabulary_files(files) else [TOKENIZER]) + ([MODULES] if is_headless else [])

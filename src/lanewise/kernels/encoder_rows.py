@@ -15,7 +15,7 @@ from lanewise.compiler import (
     square_root,
 )
 from lanewise.kernels.across import WIDTH
-from lanewise.kernels.rows import _load, _total, dot
+from lanewise.kernels.rows import dot, load_floats, row_total
 from lanewise.kernels.tokens import Token
 
 
@@ -38,15 +38,15 @@ def standardize(
         _centre(size, x + row * 4 * size, own)
         factor = 1.0 / square_root(dot(size, own, own) / size + epsilon)
         for first, length in pieces(size, WIDTH):
-            scaled = _load(own, first, length) * factor * _load(weight, first, length)
-            (own + 4 * first).store(scaled + _load(bias, first, length))
+            scaled = load_floats(own, first, length) * factor * load_floats(weight, first, length)
+            (own + 4 * first).store(scaled + load_floats(bias, first, length))
 
 
 def _centre(size: int, x: Pointer, out: Pointer) -> None:
     def term(first: Index, length: int) -> Value:
-        return _load(x, first, length)
+        return load_floats(x, first, length)
 
-    mean = _total(size, F32, term) / size
+    mean = row_total(size, F32, term) / size
     for first, length in pieces(size, WIDTH):
         (out + 4 * first).store(term(first, length) - mean)
 
@@ -70,7 +70,7 @@ def add_looked_up(
         entry = table + getattr(Token.load(tokens, row), field) * stride
         for first, length in pieces(size, WIDTH):
             place = row * size + first
-            (out + 4 * place).store(_load(x, place, length) + _load(entry, first, length))
+            (out + 4 * place).store(load_floats(x, place, length) + load_floats(entry, first, length))
 
 
 @Kernel
@@ -82,5 +82,5 @@ def average(target: Target, size: int, *, begin: Value, end: Value, tokens: Poin
         for first, length in pieces(size, WIDTH):
             total = Variable(constant(F32[length], 0))
             for row in loop(token.row - token.position, token.row + 1):
-                total.value += _load(x, row * size + first, length)
+                total.value += load_floats(x, row * size + first, length)
             (out + 4 * (index * size + first)).store(total.value / count.to(F32))

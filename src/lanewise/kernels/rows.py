@@ -33,7 +33,7 @@ def _padded(vector: Value, filler: float) -> Value:
     return vector.shuffle((min(i, length) for i in range(WIDTH)), constant(vector.type, filler))
 
 
-def _total(size: int, type: Type, term: Callable[[Index, int], Value]) -> Value:
+def row_total(size: int, type: Type, term: Callable[[Index, int], Value]) -> Value:
     """The sum of `term(first, length)` over a row."""
     sums = Variable(constant(type[WIDTH], 0))
     for first, length in pieces(size, WIDTH):
@@ -41,17 +41,19 @@ def _total(size: int, type: Type, term: Callable[[Index, int], Value]) -> Value:
     return add_lanes(sums.value)
 
 
-def _load(row: Pointer, first: Index, length: int) -> Value:
+def load_floats(row: Pointer, first: Index, length: int) -> Value:
     return (row + 4 * first).load(F32[length])
 
 
 def dot(size: int, left: Pointer, right: Pointer) -> Value:
-    return _total(size, F32, lambda first, length: _load(left, first, length) * _load(right, first, length))
+    return row_total(
+        size, F32, lambda first, length: load_floats(left, first, length) * load_floats(right, first, length)
+    )
 
 
 def copy_row(size: int, x: Pointer, out: Pointer) -> None:
     for first, length in pieces(size, WIDTH):
-        (out + 4 * first).store(_load(x, first, length))
+        (out + 4 * first).store(load_floats(x, first, length))
 
 
 @Kernel
@@ -65,7 +67,7 @@ def normalize_row(size: int, x: Pointer, weight: Pointer, epsilon: Value, out: P
     """RMS norm. `out` may be `x`."""
     factor = 1.0 / square_root(dot(size, x, x) / size + epsilon)
     for first, length in pieces(size, WIDTH):
-        (out + 4 * first).store(_load(x, first, length) * factor * _load(weight, first, length))
+        (out + 4 * first).store(load_floats(x, first, length) * factor * load_floats(weight, first, length))
 
 
 @Kernel
@@ -84,7 +86,7 @@ def add_scaled(
     for row in loop(begin, end):
         for first, length in pieces(size, WIDTH):
             place = row * size + first
-            (out + 4 * place).store(_load(x, place, length) + _load(term, place, length) * scale)
+            (out + 4 * place).store(load_floats(x, place, length) + load_floats(term, place, length) * scale)
 
 
 @Kernel
@@ -92,7 +94,7 @@ def scale_rows(target: Target, size: int, *, begin: Value, end: Value, x: Pointe
     for row in loop(begin, end):
         for first, length in pieces(size, WIDTH):
             place = row * size + first
-            (out + 4 * place).store(_load(x, place, length) * scale)
+            (out + 4 * place).store(load_floats(x, place, length) * scale)
 
 
 @Kernel
@@ -100,7 +102,7 @@ def multiply_rows(target: Target, size: int, *, begin: Value, end: Value, x: Poi
     for row in loop(begin, end):
         for first, length in pieces(size, WIDTH):
             place = row * size + first
-            (out + 4 * place).store(_load(x, place, length) * _load(y, place, length))
+            (out + 4 * place).store(load_floats(x, place, length) * load_floats(y, place, length))
 
 
 @Kernel
@@ -133,7 +135,7 @@ def gate_rows(
         factor = sigmoid(dot(size, x + row * 4 * size, weight))
         for first, length in pieces(size, WIDTH):
             place = row * size + first
-            (out + 4 * place).store(_load(term, place, length) * factor)
+            (out + 4 * place).store(load_floats(term, place, length) * factor)
 
 
 @Kernel
@@ -157,7 +159,7 @@ def embed(
         panel = row // target.lanes
         dequantize.call(kernel, panel, panel + 1, body=body, aside=aside, blocks=blocks, out=own, first_row=row, rows=1)
         for first, length in pieces(size, WIDTH):
-            (own + 4 * first).store(_load(own, first, length) * scale)
+            (own + 4 * first).store(load_floats(own, first, length) * scale)
 
 
 @Kernel
@@ -165,18 +167,18 @@ def soft_cap(target: Target, size: int, *, begin: Value, end: Value, x: Pointer,
     for row in loop(begin, end):
         for first, length in pieces(size, WIDTH):
             place = row * size + first
-            (out + 4 * place).store(tanh(_load(x, place, length) / cap) * cap)
+            (out + 4 * place).store(tanh(load_floats(x, place, length) / cap) * cap)
 
 
 def exponentiate_row(target: Target, size: int, x: Pointer, factor: Value | float, out: Pointer) -> tuple[Value, Value]:
     """`out = 2 ** ((x - peak) * factor)`. Returns the peak, and the sum in float64. `out` may be `x`."""
     peaks = Variable(constant(F32[WIDTH], -float("inf")))
     for first, length in pieces(size, WIDTH):
-        peaks.value = maximum(_padded(_load(x, first, length), -float("inf")), peaks.value)
+        peaks.value = maximum(_padded(load_floats(x, first, length), -float("inf")), peaks.value)
     peak = largest(peaks.value)
 
     def weights(first: Index, length: int) -> Value:
-        (out + 4 * first).store(piece := softmax_weight(target, (_load(x, first, length) - peak) * factor))
+        (out + 4 * first).store(piece := softmax_weight(target, (load_floats(x, first, length) - peak) * factor))
         return piece.to(F64)
 
-    return peak, _total(size, F64, weights)
+    return peak, row_total(size, F64, weights)

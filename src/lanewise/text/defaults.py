@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lanewise.files.errors import ModelFileError
+
 _IN_GGUF = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -37,3 +39,10 @@ def _given(sampling: dict[str, Any]) -> dict[str, Any]:
 def _as_written(value: Any) -> Any:
     """A float32 of 0.6 as 0.6, so that a GGUF file draws just as its folder does."""
     return float(f"{value:.6g}") if isinstance(value, float) else value
+
+
+def suppressed_tokens(stored: Any) -> list[int]:
+    """Those that the model is never to generate."""
+    if not isinstance(stored, list | None) or not all(type(token) is int for token in stored or ()):
+        raise ModelFileError(f"its suppress_tokens is {stored!r:.60}, and must be a list of token ids")
+    return stored or []

@@ -9,7 +9,7 @@ from lanewise.files.choosing import TOKENIZER
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
 from lanewise.text import unigram, wordpiece
-from lanewise.text.defaults import sampling_from_config
+from lanewise.text.defaults import sampling_from_config, suppressed_tokens
 from lanewise.text.failures import BlameFile
 from lanewise.text.framing import Frame
 from lanewise.text.from_parts import BERT_CLASSES, backend_from_parts, tokenizer_class
@@ -70,6 +70,7 @@ def _tokenizer(path: Path, chat_template: str | None, pretokenizer: str | None) 
     if isinstance(backend.model, models.Unigram):
         unigram.hide_controls(backend, controls)
     prefix = backend.model.continuing_subword_prefix if isinstance(backend.model, models.WordPiece) else None
+    generation = _settings(path / "generation_config.json")
     return Tokenizer(
         backend,
         Vocabulary(size, backend.id_to_token, byte_level, controls | set(added), controls, prefix),
@@ -77,7 +78,8 @@ def _tokenizer(path: Path, chat_template: str | None, pretokenizer: str | None) 
         stops=ends,
         templates=Templates(_templates(path, config), chat_template),
         named_tokens=named,
-        sampling=sampling_from_config(_settings(path / "generation_config.json")),
+        sampling=sampling_from_config(generation),
+        suppressed=suppressed_tokens(generation.get("suppress_tokens")),
     )
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lanewise.files.errors import ModelFileError
 from lanewise.text import backends, unigram, wordpiece
-from lanewise.text.defaults import sampling_from_gguf
+from lanewise.text.defaults import sampling_from_gguf, suppressed_tokens
 from lanewise.text.failures import BlameFile
 from lanewise.text.framing import Frame
 from lanewise.text.gguf_fields import END_ROLES, Fields, Tokens
@@ -62,6 +62,7 @@ def tokenizer_from_gguf(
         templates=Templates(fields.templates(), chat_template),
         named_tokens={name: tokens.spellings[roles[role]] for name, role in _TEMPLATE_ROLES.items() if role in roles},
         sampling=sampling_from_gguf(metadata),
+        suppressed=suppressed_tokens(metadata.get("tokenizer.ggml.suppress_tokens")),
     )
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lanewise.files.choosing import MERGES, SENTENCEPIECE, VOCAB
+from lanewise.files.choosing import MERGES, SENTENCEPIECE, VOCAB, WORDPIECE
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
 from lanewise.text import backends, wordpiece
@@ -42,7 +42,6 @@ _END_OF_TEXT = "<|endoftext|>"
 _ROBERTA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "cls_token": "<s>", "sep_token": "</s>"}
 _ROBERTA_TOKENS |= {f"{role}_token": f"<{role}>" for role in ("unk", "pad", "mask")}
 BERT_CLASSES = "BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"
-WORDPIECE = "vocab.txt"
 
 
 def backend_from_parts(

@@ -37,6 +37,7 @@ class Tokenizer:
         templates: Templates,
         named_tokens: Mapping[str, str],  # for templates: "bos_token" and the like
         sampling: dict[str, Any],  # the model's own defaults, which are in the same files
+        suppressed: Iterable[int] = (),
     ) -> None:
         # Not at the top, for a quick start; nor later, since a child that is forked during an import hangs on it.
         from tokenizers import models, normalizers
@@ -47,6 +48,7 @@ class Tokenizer:
         self.bos, self.adds_bos = frame.bos, bool(frame.head)
         self.eos, self.adds_eos = frame.eos, bool(frame.tail)
         self.sampling = sampling
+        self.suppressed = [token for token in suppressed if 0 <= token < self.size]
         self.stops = frozenset(stops)
         self.has_chat_template = bool(templates)
         self._backend, self._vocabulary = backend, vocabulary

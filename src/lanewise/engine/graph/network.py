@@ -26,20 +26,16 @@ _drawn = Drawn.layout("token", "log_probability").iter_unpack
 
 
 class Graph(NamedTuple):
-    output: Rows  # the logits; or if it `is_pooled`, a text's embedding or score
+    logits: Rows | None  # an encoder has none
     hidden_states: Sequence[Rows]
     layout: StateLayout
     vocabulary: int
-    is_pooled: bool = False
+    pooled: Rows | None = None  # a text's embedding, or its score
 
-    def check_generates(self) -> None:
-        if self.is_pooled:
+    def require_logits(self) -> Rows:
+        if self.logits is None:
             raise ValueError("this model is for embed or rerank: it has no logits, so it cannot generate or score text")
-
-    @property
-    def logits(self) -> Rows:
-        self.check_generates()
-        return self.output
+        return self.logits
 
 
 class Network:
@@ -56,8 +52,9 @@ class Network:
             tokens = outputs = max(tokens, context, WHOLE_TEXTS_IN_A_PASS)
         self.largest = Shape(tokens, outputs, outputs, divide_up(context, PAGE) * PAGE)
         self._plans: dict[Rows, Plan] = {}
-        self._workspace = Workspace(fresh_pages, self.plan(graph.output).workspace_size)
-        self._result = fresh_pages(4 * outputs * max(each.size for each in (graph.output, *graph.hidden_states)))
+        results = [each for each in (graph.logits, graph.pooled) if each]
+        self._workspace = Workspace(fresh_pages, max(self.plan(each).workspace_size for each in results))
+        self._result = fresh_pages(4 * outputs * max(each.size for each in (*results, *graph.hidden_states)))
         self._drawn = aligned_bytes(outputs * Drawn.size)
         self._addresses, self._drawn_bytes = (address(self._result), address(self._drawn)), self._drawn.data
 
@@ -67,7 +64,7 @@ class Network:
         return self._workspace.size + self._result.nbytes
 
     def plan(self, result: Rows) -> Plan:
-        """`result` is the graph's output, or one of the hidden states. Logits are then sampled."""
+        """`result` is the logits, which are then sampled, or the pooled row, or one of the hidden states."""
         if result not in self._plans:
             self._plans[result] = self._record(result)
         return self._plans[result]
@@ -76,7 +73,7 @@ class Network:
     def _record(self, result: Rows) -> Plan:
         run = Recorder(self.target, self.threads, self.largest, self.graph.layout)
         run.record(result)
-        if result is self.graph.output and not self.graph.is_pooled:
+        if result is self.graph.logits:
             places = recorder.RESULT, recorder.DRAW_TABLE, recorder.DRAWN
             record_sampling(run, self.target, result.size, recorder.OUTPUTS, *places)
         return run.plan(len(recorder.INPUTS), from_ram=True)

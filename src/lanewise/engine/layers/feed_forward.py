@@ -89,7 +89,7 @@ def _routing(block: Scope) -> Routing:
     groups = settings.count("expert_group_count", 0, least=0, most=_MAX_GROUPS) or 1
     if experts % groups:
         raise ModelFileError(f"its expert_group_count of {groups} does not divide its {experts} experts")
-    groups_used = settings.count("expert_group_used_count", most=groups) if groups > 1 else 1
+    groups_used = settings.count("expert_group_used_count", groups, most=groups) if groups > 1 else 1
     # Files from before the setting have a bias only if they have sigmoids.
     function = settings.choice("expert_gating_func", 0, SOFTMAX, SIGMOID) or (SIGMOID if is_biased else SOFTMAX)
     among_chosen = settings.choice("expert_weights_norm", True, False)

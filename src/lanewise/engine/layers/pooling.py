@@ -30,8 +30,6 @@ def pool(model: Scope, x: Rows, pooling: Pooling) -> Rows:
     """Only the mean takes a node. The first or the last token is just the output that a request asks for."""
     if pooling.type is PoolingType.RANK:
         return _verdict(model, x) if model.is_causal else _classifier(model, x)
-    if model.is_causal and pooling.type is not PoolingType.LAST:
-        raise ModelFileError(f"its pooling_type is {pooling.type.name}, and must be LAST where attention is causal")
     if pooling.type is PoolingType.MEAN:
         x = Mean(x.size, x)
     for name in DENSE_LAYERS:

@@ -16,7 +16,7 @@ def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
 
 def _stretch(settings: Settings) -> tuple[str, float, int]:
     """The kind of scaling, its factor, and the context before it."""
-    kind = settings.choice("rope.scaling.type", "linear", "none", "yarn", "llama3", "longrope")  # the last has tensors
+    kind = settings.choice("rope.scaling.type", "linear", "none", "yarn", "llama3", "longrope")
     factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1.0))
     context = settings.count("rope.scaling.original_context_length", 0, least=0)
     return kind, factor, context or settings.count("context_length")
@@ -55,6 +55,8 @@ def scaled_rope(settings: Settings, weights: Weights, size: int, used_context: i
     magnitude = settings.number("rope.scaling.attn_factor", 1.0)
     if "rope_freqs.weight" in weights:  # how a GGUF file has Llama 3's scaling
         rope = rope.slowed(frequency_divisors(weights, "rope_freqs.weight", size))
+    if kind == "longrope" and _LONG_FACTORS not in weights:
+        raise ModelFileError(f"its setting rope.scaling.type is 'longrope', and it lacks the tensor {_LONG_FACTORS!r}")
     if _LONG_FACTORS in weights:
         short, long = (frequency_divisors(weights, name, size) for name in (_SHORT_FACTORS, _LONG_FACTORS))
         rope = rope.slowed(long if used_context > context else short)

@@ -45,6 +45,10 @@ def _in_its_terms(checkpoint: Checkpoint, adapter: Adapter) -> dict[str, LowRank
         a_of, b_of = in_gguf_terms(a_of, architecture), in_gguf_terms(b_of, architecture)
     if refused := next((b for name, b in b_of.items() if _NOT_ADAPTED.fullmatch(name.removesuffix(".weight"))), None):
         raise ModelFileError(f"lanewise has no use for its tensor {refused.name!r}: merge it into its model")
+    if not b_of:
+        raise ModelFileError("it has nothing for the language model")
+    if len({term.scale for module, term in terms.items() if ".experts." in module}) > 1:
+        raise ModelFileError("its alpha_pattern gives experts different scales: merge it into its model")
     partners = {b.name: a_of[name] for name, b in b_of.items()}
     scales = {term.b.name: term.scale for term in terms.values()}
     architecture.rearrange(b_of, Settings(checkpoint.settings))

@@ -10,7 +10,7 @@ from lanewise.engine.layers.scaling import longest_context, usual_context
 from lanewise.engine.loading.budget import Budget
 from lanewise.engine.loading.checkpoint import Checkpoint
 from lanewise.engine.loading.contents import Contents
-from lanewise.engine.loading.pooling import Pooling, read_pooling, without_other_heads
+from lanewise.engine.loading.pooling import HAS_LOGITS, Pooling, read_pooling, without_other_heads
 from lanewise.engine.loading.settings import Settings
 from lanewise.engine.loading.storage import Storage
 from lanewise.engine.loading.weights import Weights
@@ -47,11 +47,11 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
     text_choices = {"chat_template": choices.chat_template, "pretokenizer": choices.pretokenizer}
     if not checkpoint.tokenizer and (given := [name for name, value in text_choices.items() if value is not None]):
         raise ValueError(f"{source} has no tokenizer, so it has no use for {given[0]}")
+    settings = Settings(checkpoint.settings)
     try:
         pooling = read_pooling(checkpoint.architecture.name, checkpoint.settings, checkpoint.tensors)
-        weights = Weights(without_other_heads(checkpoint.tensors, pooling), storage)
-        longest = longest_context(Settings(checkpoint.settings))
-        usual = usual_context(Settings(checkpoint.settings), weights)
+        weights = Weights(without_other_heads(checkpoint.tensors, pooling, settings), storage)
+        longest, usual = longest_context(settings), usual_context(settings, weights)
         context = choices.context or (min(usual, pooling.length) if pooling else usual)
         graph = trace(checkpoint, weights, context, pooling)
         tokenizer = checkpoint.tokenizer(**text_choices) if checkpoint.tokenizer else None
@@ -64,8 +64,8 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
     network = budget.arrange(lambda size: Network(graph, storage.target, storage.threads, size, context, storage.check))
     scheduler = Scheduler(network, context, *budget.cache_limits(source, network))
     storage.fill()
-    name, settings = checkpoint.architecture.name, checkpoint.settings
-    contents = Contents(name, settings, checkpoint.is_gguf, checkpoint.text_files, weights.held)
+    name = checkpoint.architecture.name
+    contents = Contents(name, checkpoint.settings, checkpoint.is_gguf, checkpoint.text_files, weights.held)
     return Assembly(scheduler, tokenizer, contents, storage.layout, pooling)
 
 
@@ -73,7 +73,7 @@ def trace(checkpoint: Checkpoint, weights: Weights, context: int, pooling: Pooli
     model = Scope(Settings(checkpoint.settings), weights, checkpoint.is_gguf, context)
     model.state = StateLayout(model.is_causal)
     output = checkpoint.architecture.forward(model)
-    if pooling:
-        output = pool(model, model.hidden_states[-1], pooling)
+    logits = output if model.is_causal and model.settings.choice(HAS_LOGITS, True, False) else None
+    pooled = pool(model, model.hidden_states[-1], pooling) if pooling else None
     weights.refuse_unused()
-    return Graph(output, model.hidden_states, model.state, vocabulary_size(model), pooling is not None)
+    return Graph(logits, model.hidden_states, model.state, vocabulary_size(model), pooled)

@@ -19,7 +19,7 @@ from lanewise.files.stored import Stored, without_repeats
 from lanewise.text import Tokenizer, tokenizer_from_gguf
 
 HEADER = "header.gguf"
-_NOT_FOR_TEXT = "v.", "mm."  # a vision tower and its projector
+_NOT_FOR_TEXT = "v.", "a.", "mm."  # towers for vision and audio, and their projector
 
 
 class Checkpoint(NamedTuple):

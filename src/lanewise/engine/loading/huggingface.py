@@ -8,9 +8,10 @@ from pathlib import Path
 from lanewise.engine.loading.checkpoint import Checkpoint, as_forward_takes, split_gate_from_up
 from lanewise.engine.loading.config import config_settings
 from lanewise.engine.loading.modules import read_modules
+from lanewise.engine.loading.pooling import HAS_LOGITS, read_pooling
 from lanewise.engine.models import MODEL_TYPES, Architecture
 from lanewise.engine.models.encoders.embedding_gemma import BIDIRECTIONAL_GEMMA
-from lanewise.files.choosing import ADAPTER, MODULES, vocabulary_files
+from lanewise.files.choosing import MODULES, vocabulary_files
 from lanewise.files.configs import model_type
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json, read_small
@@ -41,7 +42,7 @@ _TENSOR = re.compile(
     re.DOTALL,
 )
 _NOT_FOR_TEXT = re.compile(
-    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|visual|multi_modal_projector|mtp)\..*"
+    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|visual|multi_modal_projector|mtp)\..*"
     r"|.*\.rotary_emb\.inv_freq"
 )
 
@@ -51,8 +52,6 @@ def read_folder(folder: Path) -> Checkpoint:
     config = read_json(path)
     if not isinstance(type := model_type(config, path), str) or type not in MODEL_TYPES:
         raise ModelFileError(f"{path} has the model_type {type!r:.60}, and lanewise runs {', '.join(MODEL_TYPES)}")
-    if (adapter := folder / ADAPTER).exists():
-        raise ModelFileError(f"lanewise does not apply adapters: merge {adapter} into the weights, or move it away")
     architecture = MODEL_TYPES[type]
     if type == "gemma3_text" and config.get("use_bidirectional_attention") and (folder / MODULES).exists():
         architecture = BIDIRECTIONAL_GEMMA
@@ -70,8 +69,10 @@ def read_folder(folder: Path) -> Checkpoint:
         raise ModelFileError(f"cannot run {folder}: {error}") from None
     settings |= added.settings
     tensors |= added.tensors
-    if not is_tied and "output.weight" not in tensors and "pooling_type" not in settings:
-        raise ModelFileError(f"{folder} lacks the tensor 'lm_head.weight', and its tie_word_embeddings is false")
+    if not is_tied and "output.weight" not in tensors:
+        if not read_pooling(architecture.name, settings, tensors):
+            raise ModelFileError(f"{folder} lacks the tensor 'lm_head.weight', and its tie_word_embeddings is false")
+        settings[HAS_LOGITS] = False
     tokenizer = partial(tokenizer_from_folder, folder) if vocabulary_files(tokenizer_files(folder)) else None
     files = {name: read_small(folder / name) for name in tokenizer_files(folder) if tokenizer}
     return Checkpoint(architecture, settings, tensors, False, tokenizer, files)

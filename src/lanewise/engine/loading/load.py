@@ -17,6 +17,7 @@ from lanewise.engine.loading.storage import Storage
 from lanewise.engine.model import Model
 from lanewise.engine.models import ARCHITECTURES, MODEL_TYPES
 from lanewise.engine.sampling.options import check_number
+from lanewise.files.choosing import ADAPTER
 from lanewise.files.errors import ModelFileError
 from lanewise.files.sources import find_source
 from lanewise.ops.quantize import check_quantizable
@@ -51,7 +52,7 @@ def load(
         revision: a branch, tag or commit, for a hub name.
         chat_template: the source of a Jinja template, in place of the model's own.
         pretokenizer: a name that llama.cpp has for one, in place of a GGUF file's `tokenizer.ggml.pre`.
-        adapter: a LoRA adapter to apply: a PEFT folder, a .gguf file, or a hub name.
+        adapter: a LoRA adapter to apply: a PEFT folder, a .gguf file, or a hub name. By default, the folder's own.
     """
     format = None if quantize is None else check_quantizable(quantize)
     storage = Storage(choose_target(target), thread_count(threads), layout)
@@ -65,6 +66,8 @@ def load(
     checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
     if format and (stored := main_format(checkpoint)) not in PLAIN_FLOATS:
         raise ValueError(f"{source} is quantised already, mostly to {stored}: leave quantize out, or load its floats")
+    if adapter is None and (path / ADAPTER).exists():
+        adapter = path
     if adapter is not None:
         checkpoint = with_adapter(checkpoint, adapter)
     return Model(str(source), checkpoint, storage, Choices(context, threads, limit, chat_template, pretokenizer))

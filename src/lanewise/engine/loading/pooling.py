@@ -9,6 +9,7 @@ from lanewise.files.errors import ModelFileError
 from lanewise.files.stored import Stored
 
 LANGUAGE_HEAD, RANKING_HEAD = "output.", "cls.output."
+HAS_LOGITS = "has_logits"  # false for a folder that was saved without its output matrix
 DENSE_LAYERS = "dense_2", "dense_3"  # which follow the pooling, in this order
 VERDICT_ARCHITECTURE = "qwen3"  # the one causal family whose rerankers' prompt is known
 
@@ -33,14 +34,12 @@ class Pooling(NamedTuple):
 
 
 def read_pooling(architecture: str, values: Mapping[str, Any], tensors: Mapping[str, Stored]) -> Pooling | None:
-    """None for a model that generates."""
+    """None for a model that only generates. A causal one can pool only its last token."""
     settings = Settings(values)
     type = PoolingType(settings.count("pooling_type", 0, least=0, most=max(PoolingType)))
     if settings.choice("attention.causal", True, False):
-        if type is PoolingType.NONE:
+        if type is not PoolingType.LAST and (type, architecture) != (PoolingType.RANK, VERDICT_ARCHITECTURE):
             return None
-        if type is PoolingType.RANK and architecture != VERDICT_ARCHITECTURE:
-            raise ModelFileError(f"its pooling_type is RANK, and the only causal reranker is {VERDICT_ARCHITECTURE}")
     elif "cls.output.weight" in tensors:  # the converter gives a cross-encoder no pooling_type
         type = PoolingType.RANK
     prompts = values.get("pooling.prompts", {})
@@ -56,9 +55,11 @@ def read_pooling(architecture: str, values: Mapping[str, Any], tensors: Mapping[
     )
 
 
-def without_other_heads(tensors: Mapping[str, Stored], pooling: Pooling | None) -> dict[str, Stored]:
-    """A model gives logits, embeddings or scores, and its file may also have the last matrix for another of them."""
-    spare = [LANGUAGE_HEAD] if pooling else []
+def without_other_heads(
+    tensors: Mapping[str, Stored], pooling: Pooling | None, settings: Settings
+) -> dict[str, Stored]:
+    """A file may have the last matrix for logits, or for scores, where the model gives none."""
+    spare = [] if settings.choice("attention.causal", True, False) else [LANGUAGE_HEAD]
     if not pooling or pooling.type is not PoolingType.RANK:
         spare.append(RANKING_HEAD)
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(tuple(spare))}

@@ -5,14 +5,23 @@ from lanewise.engine.loading.settings import Settings
 from lanewise.engine.models import llama
 from lanewise.engine.models.architecture import Architecture, Values, pairs_side_by_side
 
+_OLLAMA_KEYS = {
+    "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+    "rope.scaling_beta": "attention.temperature_scale",
+}
+
 
 def _settings_from_gguf(settings: Values) -> Values:
-    """Here the multiplier is transformers' `mscale_all_dim`, and its `mscale` is taken to be 1."""
-    number = Settings(settings).number
-    if not (weight := number("rope.scaling.yarn_log_multiplier", 0.0)):
-        return {}
-    factor = number("rope.scaling.factor", 1.0)
-    return {"rope.scaling.yarn_attn_factor": yarn_magnitude(factor) / yarn_magnitude(factor, weight)}
+    """Here the multiplier is transformers' `mscale_all_dim`. Only Ollama's files give its `mscale`."""
+    renamed = {key: settings[own] for own, key in _OLLAMA_KEYS.items() if own in settings}
+    number = Settings(renamed | settings).number
+    if weight := number("rope.scaling.yarn_log_multiplier", 0.0):
+        factor = number("rope.scaling.factor", 1.0)
+        above = yarn_magnitude(factor, number("rope.scaling.mscale", 1.0))
+        renamed["rope.scaling.yarn_attn_factor"] = above / yarn_magnitude(factor, weight)
+    return renamed
 
 
 def _settings_from_config(config: Values) -> Values:

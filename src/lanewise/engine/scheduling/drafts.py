@@ -68,7 +68,7 @@ class _Guessing(Drawing):
     """Whatever goes wrong, it only ends early."""
 
     def __init__(self, tokens: list[int], network: Network, sampler: Sampler, most: int, vocabulary: int) -> None:
-        super().__init__(tokens, network.graph.logits, sampler)
+        super().__init__(tokens, network.graph.require_logits(), sampler)
         self._stop, self._vocabulary = len(tokens) + most, vocabulary
         self.checkpoints, self.keeps_its_end = {len(tokens)}, False
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lanewise.engine.sampling.options import GREEDY
+from lanewise.files.choosing import ADAPTER
 from lanewise.files.shards import SHARD_NAME
 from lanewise.files.sources import tokenizer_files
 from lanewise.integrations.batch.job import Task
@@ -99,7 +100,9 @@ def _contents(path: Path) -> str:
 
 def _model_files(path: Path) -> list[Path]:
     if path.is_dir():
-        return sorted([*path.glob("[!.]*.safetensors"), *map(path.joinpath, tokenizer_files(path))])
+        return sorted(
+            [*path.glob("[!.]*.safetensors"), *path.glob(ADAPTER), *map(path.joinpath, tokenizer_files(path))]
+        )
     if shard := SHARD_NAME.fullmatch(path.name):
         return sorted(path.parent.glob(f"{escape(shard['stem'])}-?????-of-{shard['count']}.gguf"))
     return [path]

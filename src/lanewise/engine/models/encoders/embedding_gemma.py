@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from lanewise.engine.layers import Rows, Scope
-from lanewise.engine.loading.settings import Settings
 from lanewise.engine.models.encoders.bert import both_ways
 from lanewise.engine.models.gemma3 import GEMMA3
 
@@ -13,7 +12,7 @@ _WINDOW = "attention.sliding_window"
 def forward(model: Scope) -> Rows:
     # The files give a window's whole width. Attention takes how far it reaches, counting the token itself.
     reach = model.settings.count(_WINDOW) // 2 + 1
-    model.settings = Settings({**model.settings._values, _WINDOW: reach})
+    model.settings = model.settings.replaced(_WINDOW, reach)
     return GEMMA3.forward(model)
 
 

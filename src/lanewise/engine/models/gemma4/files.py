@@ -39,6 +39,11 @@ CONFIG = {
     "moe_intermediate_size": None,
     "tie_word_embeddings": True,
 }
+UNIFIED_CONFIG = CONFIG | {
+    "hidden_size_per_layer_input": None,
+    "sliding_window": 1024,
+    "max_position_embeddings": 262_144,
+}
 TENSOR_NAMES = GEMMA3.tensor_names | {
     "embed_tokens_per_layer": "per_layer_token_embd",
     "per_layer_model_projection": "per_layer_model_proj",

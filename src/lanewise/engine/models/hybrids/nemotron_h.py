@@ -57,9 +57,8 @@ def _experts(block: Scope, x: Rows) -> Rows:
     return linear(block, mixture(block, latent, _ACTIVATION, routed_by=x), {"ffn_latent_up": x.size})
 
 
-def _settings_from_gguf(settings: Values) -> Values:
-    """The converter gives a count of groups of experts, but not how many are used. llama.cpp then uses them all."""
-    return {"expert_gating_func": SIGMOID, "expert_group_used_count": settings.get("expert_group_count", 1)}
+def _settings_from_gguf(_: Values) -> Values:
+    return {"expert_gating_func": SIGMOID}
 
 
 def _settings_from_config(config: Values) -> Values:

@@ -100,7 +100,7 @@ class Weightless:
 
     def plan(self, threads: int) -> Plan:
         network = Network(self.graph, self.target, threads, _PROMPT, max(CONTEXTS), check=lambda: None)
-        return network.plan(self.graph.logits)
+        return network.plan(self.graph.require_logits())
 
     def repeats(self, steps: list[Step]) -> Iterator[int]:
         """How often the whole model has each step. A block that is left out is like those from store to store."""
