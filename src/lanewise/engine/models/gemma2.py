@@ -5,7 +5,7 @@ from functools import partial
 
 from lanewise.engine.layers import Rows, Scope, attention, sliding_window
 from lanewise.engine.models.architecture import Values
-from lanewise.engine.models.gemma3 import GEMMA3, score_scale, with_attention
+from lanewise.engine.models.gemma3 import GEMMA3, SHARED_CONFIG, score_scale, with_attention
 
 _WINDOW_PERIOD = 2
 _BLOCKS_IN_27B = 46
@@ -22,21 +22,7 @@ def _what_the_first_files_lack(_: Values) -> Values:
     return _CAPS | {"attention.sliding_window": 4096}
 
 
-_CONFIG = {
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 26,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "max_position_embeddings": 8192,
-    "query_pre_attn_scalar": 256,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e4,
-    "sliding_window": 4096,
-    "layer_types": None,
-    "tie_word_embeddings": True,
-}
+_CONFIG = SHARED_CONFIG | {"max_position_embeddings": 8192, "rope_theta": 1e4}
 
 GEMMA2 = replace(
     GEMMA3,

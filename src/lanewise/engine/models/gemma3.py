@@ -69,24 +69,25 @@ def _as_ollama_means_them(settings: Values) -> Values:
     }
 
 
-_CONFIG = {
+SHARED_CONFIG = {  # with Gemma 2
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 256,
-    "max_position_embeddings": 131_072,
     "query_pre_attn_scalar": 256,
-    "final_logit_softcapping": None,
     "rms_norm_eps": 1e-6,
+    "sliding_window": 4096,
+    "layer_types": None,
+    "tie_word_embeddings": True,
+}
+_CONFIG = SHARED_CONFIG | {
+    "max_position_embeddings": 131_072,
+    "final_logit_softcapping": None,
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
-    "sliding_window": 4096,
     "sliding_window_pattern": 6,
-    "layer_types": None,
-    "use_bidirectional_attention": False,
-    "tie_word_embeddings": True,
 }
 
 GEMMA3 = Architecture(
