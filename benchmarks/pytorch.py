@@ -68,7 +68,7 @@ def main() -> None:
             pipe.send(4)  # to warm up
             pipe.recv()
             pipes[side] = pipe
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             print(f"{' in '.join(side)} could not run this model")
 
     rates, peaks = {side: [] for side in pipes}, {}

@@ -1,7 +1,5 @@
 """Memory in the vector language: pointers, stack space, variables and constant tables."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import numpy as np

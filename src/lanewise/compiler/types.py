@@ -11,7 +11,7 @@ class Type:
     bits: int
     length: int = 1
 
-    def __getitem__(self, length: int) -> "Type":
+    def __getitem__(self, length: int) -> Type:
         return Type(self.kind, self.bits, length)
 
     def __str__(self) -> str:
@@ -24,7 +24,7 @@ class Type:
         return self.kind == "float"
 
     @property
-    def element(self) -> "Type":
+    def element(self) -> Type:
         return self[1]
 
     @property

@@ -4,8 +4,6 @@ Numbers and scalars are broadcast to the other operand's type. Integers wrap, an
 fast-math flag, so an expression has the same bits on every target.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`Model`: what `load` returns."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
@@ -10,7 +8,7 @@ from functools import partial
 from math import inf
 from numbers import Integral
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -33,7 +31,6 @@ from lanewise.runtime import thread_count
 from lanewise.text import Tokenizer
 from lanewise.text.messages import check_conversation, ends_with_reply
 
-_T = TypeVar("_T")
 _PROBE = "def f(x):\n    return 'Größe: 1234' # 你好"  # two vocabularies that agree on this are taken to be the same
 
 
@@ -289,7 +286,7 @@ class Model:
             raise ValueError(f"draft must be 'lookup', a loaded model or None, not {draft!r}")
 
 
-def _attempts(make: Callable[..., _T], requests: Iterable[tuple[Any, ...]]) -> Iterator[_T | Exception]:
+def _attempts[T](make: Callable[..., T], requests: Iterable[tuple[Any, ...]]) -> Iterator[T | Exception]:
     for request in requests:
         try:
             yield make(*request)

@@ -75,7 +75,7 @@ def _explained(name: HubName, file: str | None = None) -> Iterator[None]:
         raise PermissionError(f"{name.repo} is gated: accept its terms on the hub, and run `hf auth login`") from None
     except errors.RevisionNotFoundError:
         raise FileNotFoundError(f"{name.repo} has no revision {name.revision}") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+    except errors.RepositoryNotFoundError, errors.HFValidationError:
         cause = "no such file or folder, nor a repository that the hub lets you see"
         raise FileNotFoundError(errno.ENOENT, cause, name.repo) from None
     except Exception as error:  # each HTTP library has its own errors

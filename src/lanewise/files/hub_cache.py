@@ -38,7 +38,7 @@ class CachedRepo:
         self._folder = folder
 
     @classmethod
-    def of(cls, repo: str) -> "CachedRepo":
+    def of(cls, repo: str) -> CachedRepo:
         from huggingface_hub import constants
 
         return cls(Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}").expanduser())

@@ -1,7 +1,5 @@
 """`Matrix`: quantised weights, regrouped for this CPU's kernels."""
 
-from __future__ import annotations
-
 import operator
 from functools import cached_property
 from typing import Any

@@ -1,10 +1,8 @@
 """The packed weights of one matrix, and the steps that read them."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +17,6 @@ from lanewise.runtime import Plan, Step, address, aligned_bytes
 
 REGROUP_WORK = 16  # regrouping a byte takes about as long as multiplying it by this many tokens
 _PLANS_KEPT = 256
-T = TypeVar("T")
 _serials = itertools.count()
 
 
@@ -43,7 +40,7 @@ class Panels:
         exact = -(-rows // target.lanes) * blocks * (layout.block_size(target) + layout.aside_size(target))
         return -(-exact // CACHE_LINE) * CACHE_LINE
 
-    def remember(self, key: Hashable, recorded: T) -> T:
+    def remember[T](self, key: Hashable, recorded: T) -> T:
         if len(self.plans) >= _PLANS_KEPT:
             self.plans.clear()
         self.plans[key] = recorded

@@ -20,13 +20,13 @@ class Stack:
     matrices: Sequence[Panels]
     scales: Sequence[float]
     biases: NDArray[np.float32] | None = None  # a row for each matrix, end to end, and then a vector to spare
-    adapter: "tuple[Stack, Stack] | None" = None  # LoRA's A and B: their product with the input is added
+    adapter: tuple[Stack, Stack] | None = None  # LoRA's A and B: their product with the input is added
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return len(self.matrices), self.matrices[0].rows, self.matrices[0].cols
 
-    def with_biases(self, biases: NDArray[np.float32]) -> "Stack":
+    def with_biases(self, biases: NDArray[np.float32]) -> Stack:
         return replace(self, biases=np.pad(biases.ravel(), (0, WIDTH)))
 
     @property

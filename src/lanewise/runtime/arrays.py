@@ -54,7 +54,7 @@ def fresh_pages(size: int) -> NDArray[np.uint8]:
         pages = mmap.mmap(-1, size, access=_PRIVATE)
     except TimeoutError:  # an alarm's handler raised it, though it is an OSError
         raise
-    except (OSError, OverflowError):
+    except OSError, OverflowError:
         raise MemoryError(f"cannot allocate {size:,} bytes") from None
     memory = np.frombuffer(pages, np.uint8)
     _advise(memory, "MADV_HUGEPAGE", 0, size)

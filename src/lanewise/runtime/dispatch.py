@@ -99,7 +99,7 @@ class _Posted:
         fence("seq_cst")  # a worker that is falling asleep either sees the step, or is seen to be asleep
 
     @staticmethod
-    def read(pool: Pointer) -> tuple["_Posted", Value]:
+    def read(pool: Pointer) -> tuple[_Posted, Value]:
         """And whether it is whole."""
         first_item = (pool + FIRST_ITEM).atomic_load()
         items, team, least, most, eager = ((pool + at).load(I64) for at in (ITEMS, TEAM, LEAST_BAND, MOST_BAND, EAGER))

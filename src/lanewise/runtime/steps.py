@@ -20,7 +20,7 @@ class Input(NamedTuple):
     number: int
     offset: int = 0
 
-    def plus(self, size: int) -> "Input":
+    def plus(self, size: int) -> Input:
         return Input(self.number, self.offset + size)
 
 
@@ -30,16 +30,16 @@ class Symbol:
     def at(self, shape: Sequence[int]) -> int:
         raise NotImplementedError
 
-    def __add__(self, other: "Count") -> "Count":
+    def __add__(self, other: Count) -> Count:
         return derive(operator.add, self, other)
 
-    def __mul__(self, other: "Count") -> "Count":
+    def __mul__(self, other: Count) -> Count:
         return derive(operator.mul, self, other)
 
-    def __floordiv__(self, other: "Count") -> "Count":
+    def __floordiv__(self, other: Count) -> Count:
         return derive(operator.floordiv, self, other)
 
-    def __rfloordiv__(self, other: int) -> "Count":
+    def __rfloordiv__(self, other: int) -> Count:
         return derive(operator.floordiv, other, self)
 
     __radd__, __rmul__ = __add__, __mul__

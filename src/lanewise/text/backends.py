@@ -20,7 +20,7 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # SentencePiece's 
 
 def byte_level(
     ids: dict[str, int], lines: list[str], where: str, pretokenizer: Pretokenizer, nfc: bool
-) -> "tokenizers.Tokenizer":
+) -> tokenizers.Tokenizer:
     """Each line is a merge, as two tokens with a space between. Errors say `where` the lines are from."""
     from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
@@ -33,7 +33,7 @@ def byte_level(
     return backend
 
 
-def gemma4(ids: dict[str, int], lines: list[str], where: str, unknown: str | None) -> "tokenizers.Tokenizer":
+def gemma4(ids: dict[str, int], lines: list[str], where: str, unknown: str | None) -> tokenizers.Tokenizer:
     """SentencePiece's spellings and bytes, but with a list of merges, which run over the whole text."""
     from tokenizers import normalizers
 
@@ -42,7 +42,7 @@ def gemma4(ids: dict[str, int], lines: list[str], where: str, unknown: str | Non
     return backend
 
 
-def _with_merges(ids: dict[str, int], lines: list[str], where: str, **options: Any) -> "tokenizers.Tokenizer":
+def _with_merges(ids: dict[str, int], lines: list[str], where: str, **options: Any) -> tokenizers.Tokenizer:
     from tokenizers import Tokenizer, models
 
     merges = [line.partition(" ")[::2] for line in lines]
@@ -61,7 +61,7 @@ def sentencepiece(
     types: NDArray[Any],
     unknown: str | None,
     adds_space: bool,
-) -> "tokenizers.Tokenizer":
+) -> tokenizers.Tokenizer:
     from tokenizers import Tokenizer, models, normalizers
 
     merges = merges_by_score(tokens, ids, scores, np.isin(types, (NORMAL, USER_DEFINED)))

@@ -43,7 +43,7 @@ class ChatTemplate:
 
         try:
             return render_within_limits(self._template, {"strftime_now": strftime_now, **variables})
-        except (ModelFileError, MemoryError):
+        except ModelFileError, MemoryError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise ValueError(f"the chat template does not accept these messages: {error!s:.500}") from None

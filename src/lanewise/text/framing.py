@@ -25,7 +25,7 @@ class Frame(NamedTuple):
             raise ValueError(f"most must be at least {own}, for the tokens that frame the text, not {most}")
         return most - own
 
-    def pair(self, first: list[int], second: list[int], room: int) -> "Pair":
+    def pair(self, first: list[int], second: list[int], room: int) -> Pair:
         kept_first, kept_second = _longest_first(len(first), len(second), room)
         opening = [*self.head, *first[:kept_first]]
         return Pair(

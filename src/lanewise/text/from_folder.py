@@ -83,7 +83,7 @@ def _tokenizer(path: Path, chat_template: str | None, pretokenizer: str | None) 
     )
 
 
-def _backend(file: Path) -> "tokenizers.Tokenizer":
+def _backend(file: Path) -> tokenizers.Tokenizer:
     from tokenizers import Tokenizer
 
     text = _text(file)
@@ -100,7 +100,7 @@ def _backend(file: Path) -> "tokenizers.Tokenizer":
     return backend
 
 
-def _check_model(backend: "tokenizers.Tokenizer", file: Path) -> None:
+def _check_model(backend: tokenizers.Tokenizer, file: Path) -> None:
     from tokenizers import decoders, models
 
     model = backend.model
@@ -114,7 +114,7 @@ def _check_model(backend: "tokenizers.Tokenizer", file: Path) -> None:
         raise ModelFileError(f"{file} holds a {type(model).__name__} model, not BPE, WordPiece or Unigram")
 
 
-def _follow_class(backend: "tokenizers.Tokenizer", kind: str, config: dict[str, Any]) -> None:
+def _follow_class(backend: tokenizers.Tokenizer, kind: str, config: dict[str, Any]) -> None:
     """These classes of transformers replace some of the steps in a tokenizer.json."""
     from tokenizers import models
 
@@ -125,7 +125,7 @@ def _follow_class(backend: "tokenizers.Tokenizer", kind: str, config: dict[str, 
         unigram.cut_at_whitespace(backend)
 
 
-def _frame(backend: "tokenizers.Tokenizer", config: dict[str, Any], bos: int | None, eos: int | None) -> Frame:
+def _frame(backend: tokenizers.Tokenizer, config: dict[str, Any], bos: int | None, eos: int | None) -> Frame:
     """What the post-processor adds counts over the tokens that the settings name: Qwen3-Embedding's EOS differs."""
     head, *_, tail = _added_around(backend.encode("a"))
     _, *between, _ = _added_around(backend.encode("a", "a"))
@@ -140,7 +140,7 @@ def _frame(backend: "tokenizers.Tokenizer", config: dict[str, Any], bos: int | N
     )
 
 
-def _added_around(encoding: "tokenizers.Encoding") -> list[list[int]]:
+def _added_around(encoding: tokenizers.Encoding) -> list[list[int]]:
     """The post-processor's tokens, in runs that each token of the text parts. There are at least two."""
     runs: list[list[int]] = [[]]
     for token, is_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
@@ -151,7 +151,7 @@ def _added_around(encoding: "tokenizers.Encoding") -> list[list[int]]:
     return runs if len(runs) > 1 else [*runs, []]
 
 
-def _space_as_mistral_does(backend: "tokenizers.Tokenizer") -> None:
+def _space_as_mistral_does(backend: tokenizers.Tokenizer) -> None:
     from tokenizers import pre_tokenizers
 
     is_mistral = backend.token_to_id("[INST]") in backend.get_added_tokens_decoder()
@@ -170,7 +170,7 @@ def _refuse_subword_prefix(pairs: list[tuple[str, Any]]) -> None:
         raise ValueError("lanewise does not support a continuing_subword_prefix in BPE")
 
 
-def _listed_tokens(path: Path, config: dict[str, Any]) -> dict[int, "tokenizers.AddedToken"]:
+def _listed_tokens(path: Path, config: dict[str, Any]) -> dict[int, tokenizers.AddedToken]:
     """The added tokens that the settings list, by id."""
     from tokenizers import AddedToken
 
@@ -192,14 +192,14 @@ def _listed_tokens(path: Path, config: dict[str, Any]) -> dict[int, "tokenizers.
     return listed
 
 
-def _append_tokens(backend: "tokenizers.Tokenizer", listed: dict[int, "tokenizers.AddedToken"]) -> None:
+def _append_tokens(backend: tokenizers.Tokenizer, listed: dict[int, tokenizers.AddedToken]) -> None:
     """Those that a fine-tune added after the end of the vocabulary."""
     for token, entry in sorted(listed.items()):
         if backend.token_to_id(entry.content) is None and token == backend.get_vocab_size():
             backend.add_tokens([entry])
 
 
-def _match_before_normalising(backend: "tokenizers.Tokenizer", controls: set[int]) -> None:
+def _match_before_normalising(backend: tokenizers.Tokenizer, controls: set[int]) -> None:
     """Quoting depends on it."""
     from tokenizers import AddedToken
 

@@ -130,7 +130,7 @@ def _scores(fields: Fields, tokens: Tokens) -> list[float]:
     return fields.array("ggml.scores", float, int, like=[0.0] * len(tokens.spellings))
 
 
-def _add_whole_tokens(backend: "tokenizers.Tokenizer", tokens: Tokens, is_phi3: bool = False) -> None:
+def _add_whole_tokens(backend: tokenizers.Tokenizer, tokens: Tokens, is_phi3: bool = False) -> None:
     """Phi-3's take the whitespace after them, which GGUF has no key for."""
     from tokenizers import AddedToken
 

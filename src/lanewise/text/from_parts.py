@@ -49,7 +49,7 @@ def backend_from_parts(
     kind: str,
     config: Mapping[str, Any],
     declared: Mapping[str, str],
-    listed: Mapping[int, "tokenizers.AddedToken"],
+    listed: Mapping[int, tokenizers.AddedToken],
     pretokenizer: str | None,
 ) -> Built:
     """`kind` is the tokenizer's class, and `declared` the tokens that its settings name."""
@@ -128,7 +128,7 @@ def _with_ids(file: Path, ids: Mapping[str, int], *spellings: str) -> list[tuple
 
 
 def _sentencepiece(
-    file: Path, kind: str, config: Mapping[str, Any], listed: Mapping[int, "tokenizers.AddedToken"]
+    file: Path, kind: str, config: Mapping[str, Any], listed: Mapping[int, tokenizers.AddedToken]
 ) -> Built:
     from tokenizers import AddedToken, pre_tokenizers
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from lanewise.text.vocabulary import MISLABELLED_CONTROLS, end_tokens
 
 END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
-_T = TypeVar("_T")
 _ROLES = (*END_ROLES, "bos", "unknown", "padding", "cls", "seperator")  # spelt as in GGUF
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file does not say
 _BERT_TOKENS = {"unknown": "[UNK]", "cls": "[CLS]", "seperator": "[SEP]"}  # likewise
@@ -27,7 +26,7 @@ class Fields:
         self._metadata = metadata
         self.architecture = str(metadata.get("general.architecture"))
 
-    def value(self, name: str, kind: type[_T], default: _T | None = None) -> _T:
+    def value[T](self, name: str, kind: type[T], default: T | None = None) -> T:
         value = self._metadata.get(f"tokenizer.{name}", default)
         if value is None:
             raise ModelFileError(f"the file has no tokenizer.{name}")

@@ -15,7 +15,7 @@ _MAX_GROWTH = 256  # real tokenizers come to 16 at most, or to 152 with a charac
 _NEVER_LONGER = "Split", "Digits", "Punctuation", "WhitespaceSplit", "Strip"
 
 
-def check_growth(backend: "tokenizers.Tokenizer", where: str) -> None:
+def check_growth(backend: tokenizers.Tokenizer, where: str) -> None:
     steps = [json.loads(step.__getstate__()) for step in (backend.normalizer, backend.pre_tokenizer) if step]
     if prod(map(_growth, steps)) > _MAX_GROWTH:
         raise ModelFileError(f"{where} has steps that could make a text over {_MAX_GROWTH} times as long")

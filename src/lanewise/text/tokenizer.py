@@ -29,7 +29,7 @@ class Tokenizer:
 
     def __init__(
         self,
-        backend: "tokenizers.Tokenizer",
+        backend: tokenizers.Tokenizer,
         vocabulary: Vocabulary,
         frame: Frame,
         *,
@@ -165,7 +165,7 @@ class Tokenizer:
     def reader(self, *, special: bool = False) -> Reader:
         return Reader(self._vocabulary, special, self._space_first, self._space_after_added)
 
-    def constraint(self, schema: Mapping[str, Any]) -> "Constraint":
+    def constraint(self, schema: Mapping[str, Any]) -> Constraint:
         """For one reply. A schema that is wrong, or that cannot be enforced, raises `ValueError`."""
         return self._grammars.constraint(schema, self.stops)
 
@@ -202,7 +202,7 @@ def _check_text(text: object) -> None:
         raise TypeError(f"text must be a str, not {type(text).__name__}")
 
 
-def _split(backend: "tokenizers.Tokenizer", text: str) -> list[int]:
+def _split(backend: tokenizers.Tokenizer, text: str) -> list[int]:
     with BlameFile("the model's tokenizer fails on this text"):
         text.encode()  # the user's text has been checked, but not what a template adds
         tokens: list[int] = backend.encode(text, add_special_tokens=False).ids

@@ -15,7 +15,7 @@ _HEADER = 4  # bytes, which give the size of the trie that comes before a charac
 
 def text_model(
     pieces: Iterable[tuple[str, float]], unknown: int | None, hidden: Set[int], byte_fallback: bool = False
-) -> "tokenizers.models.Unigram":
+) -> tokenizers.models.Unigram:
     """From spellings with their scores. No text makes a `hidden` token.
 
     The library would make `</s>` of its letters like any other piece, so quoting alone could not keep it text.
@@ -26,13 +26,13 @@ def text_model(
     return models.Unigram(shown, unknown, byte_fallback)
 
 
-def hide_controls(backend: "tokenizers.Tokenizer", controls: Set[int]) -> None:
+def hide_controls(backend: tokenizers.Tokenizer, controls: Set[int]) -> None:
     """They must be added tokens already, which keep their ids."""
     model = json.loads(backend.model.__getstate__())
     backend.model = text_model(model["vocab"], model["unk_id"], controls, model["byte_fallback"])
 
 
-def cut_at_whitespace(backend: "tokenizers.Tokenizer") -> None:
+def cut_at_whitespace(backend: tokenizers.Tokenizer) -> None:
     """Each word gets one space in front, however many it had."""
     from tokenizers import pre_tokenizers
 
@@ -40,7 +40,7 @@ def cut_at_whitespace(backend: "tokenizers.Tokenizer") -> None:
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, spaces])
 
 
-def add_steps(backend: "tokenizers.Tokenizer", charsmap: bytes, adds_space: bool, merges_spaces: bool) -> None:
+def add_steps(backend: tokenizers.Tokenizer, charsmap: bytes, adds_space: bool, merges_spaces: bool) -> None:
     """What SentencePiece does to a text before it looks for pieces."""
     from tokenizers import normalizers, pre_tokenizers
 

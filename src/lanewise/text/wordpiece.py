@@ -20,7 +20,7 @@ _SWITCHES = {
 
 def wordpiece(
     ids: dict[str, int], unknown: str, lowercase: bool = True, strip_accents: bool | None = None
-) -> "tokenizers.Tokenizer":
+) -> tokenizers.Tokenizer:
     """Accents go with the case, unless `strip_accents` says."""
     from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
@@ -40,7 +40,7 @@ def from_gguf_spelling(tokens: list[str], controls: Set[int]) -> list[str]:
     return [piece if token in controls else respelt(piece) for token, piece in enumerate(tokens)]
 
 
-def follow_settings(backend: "tokenizers.Tokenizer", config: Mapping[str, Any]) -> None:
+def follow_settings(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
     """BERT's class in transformers trusts tokenizer_config.json over tokenizer.json."""
     from tokenizers import normalizers
 

@@ -1,7 +1,5 @@
 """`Rows`: what a `forward` function computes with. Nothing runs; each operation makes a node of a graph."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple

@@ -36,7 +36,7 @@ class Cache(NamedTuple):
     offset: int
 
     @staticmethod
-    def add(block: Scope, heads: Heads, window: int) -> "Cache":
+    def add(block: Scope, heads: Heads, window: int) -> Cache:
         """A `window` of 0 is none."""
         window = window or NO_WINDOW
         return Cache(heads, window, *block.state.add_attention(window, heads.size_in_page))

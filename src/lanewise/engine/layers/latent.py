@@ -37,7 +37,7 @@ class LatentSizes(NamedTuple):
     value: int
 
     @staticmethod
-    def of(settings: Settings) -> "LatentSizes":
+    def of(settings: Settings) -> LatentSizes:
         """Files from before the latent was cached give the heads' sizes under the usual names."""
         count = settings.count
         suffix = "_mla" if "attention.key_length_mla" in settings else ""

@@ -22,24 +22,24 @@ class Rope:
 
     @staticmethod
     @lru_cache(maxsize=16)
-    def plain(size: int, base: float) -> "Rope":
+    def plain(size: int, base: float) -> Rope:
         return Rope(tuple(exponential(-logarithm(base) * i / size) / tau for i in range(0, size, 2)))
 
-    def slowed(self, divisors: Sequence[float]) -> "Rope":
+    def slowed(self, divisors: Sequence[float]) -> Rope:
         return Rope(tuple(each / by for each, by in zip(self.frequencies, divisors, strict=True)), self.magnitude)
 
-    def _blended(self, factor: float, shares: Sequence[float]) -> "Rope":
+    def _blended(self, factor: float, shares: Sequence[float]) -> Rope:
         """Each frequency goes its share of the way to being divided by `factor`."""
         return self.slowed([1 / (1 - share + share / factor) for share in (min(max(s, 0), 1) for s in shares)])
 
-    def linear(self, factor: float) -> "Rope":
+    def linear(self, factor: float) -> Rope:
         return self.slowed([factor] * len(self.frequencies))
 
-    def llama3(self, factor: float, context: int, low: float, high: float) -> "Rope":
+    def llama3(self, factor: float, context: int, low: float, high: float) -> Rope:
         """Slows the pairs that turn fewer than `low` times in the original context, and none that pass `high`."""
         return self._blended(factor, [(high - each * context) / max(high - low, 1e-9) for each in self.frequencies])
 
-    def yarn(self, factor: float, context: int, base: float, slow: float, fast: float, truncate: bool) -> "Rope":
+    def yarn(self, factor: float, context: int, base: float, slow: float, fast: float, truncate: bool) -> Rope:
         """The same idea as `llama3`, but the blend is linear in the pair's index."""
         pairs = len(self.frequencies)
         low, high = (pairs * logarithm(context / turns / tau) / max(logarithm(base), 1e-9) for turns in (fast, slow))

@@ -41,7 +41,7 @@ class Scope:
         self.hidden_states: list[Rows] = []
         self.shared: dict[Any, Any] = {}  # what several layers use
 
-    def blocks(self) -> Iterator["Scope"]:
+    def blocks(self) -> Iterator[Scope]:
         for index in range(self.block_count):
             block = copy(self)
             block.index, block.prefix = index, f"blk.{index}."

@@ -64,7 +64,7 @@ def _listed(folder: Path) -> list[Module]:
     try:
         entries = [(entry["type"].split(".")[-1], entry["path"]) for entry in json.loads(content)]
         is_inside = all(name == Path(name).name and name != ".." for _, name in entries)
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+    except AttributeError, KeyError, RecursionError, TypeError, ValueError:
         raise ModelFileError(f"its {MODULES} must list modules, each with a type and a path") from None
     if entries[:1] != [("Transformer", "")] or not is_inside:
         raise ModelFileError(f"its {MODULES} must have a Transformer in the folder itself, then modules in subfolders")
@@ -140,6 +140,6 @@ def _yes_and_no(folder: Path, tensors: Mapping[str, Stored]) -> Stored:
         table = tensors.get("output.weight") or tensors["token_embd.weight"]
         vocabulary = read_json(folder / TOKENIZER)["model"]["vocab"]
         rows = [table.parts[0][int(vocabulary[word])] for word in ("yes", "no")]
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         raise ModelFileError('it is named as a reranker, and lacks the tokens "yes" and "no" or their rows') from None
     return Stored.of(table.name, table.format, (2, table.shape[-1]), np.stack([read(row) for row in rows]))

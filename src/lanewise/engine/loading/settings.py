@@ -68,7 +68,7 @@ class Settings:
         """The first is the default."""
         return self._get(key, choices[0], None, " or ".join(map(repr, choices)), lambda v: v in choices)
 
-    def replaced(self, key: str, value: Any) -> "Settings":
+    def replaced(self, key: str, value: Any) -> Settings:
         return Settings({**self._values, key: value})
 
     def is_list(self, key: str) -> bool:

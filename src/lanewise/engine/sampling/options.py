@@ -101,7 +101,7 @@ class Options:
         if not isinstance(self.schema, Mapping | None):
             raise TypeError(f"schema must be a JSON schema as a dict, not {type(self.schema).__name__}")
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Options":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Options:
         """A model's defaults are a recipe for drawing at random, so asking for the likeliest token sets them aside."""
         recipe = GREEDY if self.temperature == 0 else defaults
         try:

@@ -149,7 +149,7 @@ class Generation(Drawing):
             self._constraint.consume(token)
         return self._stream.push(token)
 
-    def _find_mask(self, constraint: "Constraint") -> None:
+    def _find_mask(self, constraint: Constraint) -> None:
         try:
             self._allowed = constraint.allowed(self.result.size)
         except SchemaError as error:

@@ -2,17 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from lanewise.engine.scheduling.request import Request
 from lanewise.engine.scheduling.scheduler import Scheduler
 
-_R = TypeVar("_R", bound=Request)
 
-
-def in_order(scheduler: Scheduler, requests: Iterable[_R | Exception], most: int) -> Iterator[_R | Exception]:
+def in_order[R: Request](scheduler: Scheduler, requests: Iterable[R | Exception], most: int) -> Iterator[R | Exception]:
     """Gives each request once it and all before it are done. It takes the next only when fewer than `most` are not."""
-    waiting, queue, active = iter(requests), deque[_R | Exception](), list[_R]()
+    waiting, queue, active = iter(requests), deque[R | Exception](), list[R]()
     try:
         while True:
             active[:] = (request for request in active if not request.is_done)

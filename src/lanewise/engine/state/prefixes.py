@@ -18,7 +18,7 @@ Key = tuple[int, ...]
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
+    return next(compress(count(), map(ne, first, second, strict=False)), min(len(first), len(second)))
 
 
 class Snapshot(NamedTuple):
@@ -31,7 +31,7 @@ class Snapshot(NamedTuple):
 class Block:
     """A page's worth of tokens after those of its parent; or fewer, and then it has no children."""
 
-    def __init__(self, parent: "Block | None" = None) -> None:
+    def __init__(self, parent: Block | None = None) -> None:
         self.parent = parent
         self._pages: dict[int, weakref.ref[Page]] = {}  # by group
         self._snapshot: tuple[weakref.ref[Page], int] | None = None  # after its last token
@@ -64,10 +64,10 @@ class Block:
         snapshot.page.blocks.append(self)
         return snapshot
 
-    def child(self, tokens: Key) -> "Block | None":
+    def child(self, tokens: Key) -> Block | None:
         return self._children[tokens]() if tokens in self._children else None
 
-    def add_child(self, tokens: Key) -> "Block":
+    def add_child(self, tokens: Key) -> Block:
         if found := self.child(tokens):
             return found
         if len(self._children) >= self._tidy_at:
@@ -78,7 +78,7 @@ class Block:
         self._children[tokens] = weakref.ref(child := Block(self))
         return child
 
-    def nearest_children(self, tokens: Key) -> list[tuple[int, "Block"]]:
+    def nearest_children(self, tokens: Key) -> list[tuple[int, Block]]:
         """With how many of the tokens each starts with, the most first. Sorting puts the best beside them."""
         place, found = bisect_left(self._sorted, tokens), []
         for side in range(place, len(self._sorted)), range(place - 1, -1, -1):

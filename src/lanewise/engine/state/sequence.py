@@ -55,7 +55,7 @@ class SequenceState:
         if page:
             page.is_open = True
 
-    def reserve_prompt(self, length: int, others: Iterable["SequenceState"]) -> None:
+    def reserve_prompt(self, length: int, others: Iterable[SequenceState]) -> None:
         """Takes at once the pages that no window will give back. If it cannot, it evicts nothing.
 
         Raises `MemoryError`.

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import loky
 import numpy as np
@@ -15,7 +15,6 @@ from lanewise.gates.peers.library import Library, library_files
 from lanewise.gates.peers.product import Product
 from lanewise.gates.weights import Weights
 
-T = TypeVar("T")
 PEER_ROUTES = ("plain", "repacked", "blas")
 
 
@@ -29,7 +28,7 @@ def _library(folder: Path) -> Library:
     return library
 
 
-def _with_library(folder: Path, function: Callable[..., T], *arguments: Any) -> T:
+def _with_library[T](folder: Path, function: Callable[..., T], *arguments: Any) -> T:
     return function(_library(folder), *arguments)
 
 
@@ -60,7 +59,7 @@ class Peer:
     def __exit__(self, *_: object) -> None:
         self._process.shutdown(kill_workers=True)
 
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+    def run[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls `function(library, *arguments)` in the peer's process."""
         try:
             result: T = self._process.submit(_with_library, self.folder, function, *arguments).result()
@@ -68,7 +67,7 @@ class Peer:
             raise ValueError(f"the ggml in {self.folder} crashed: was it built for this CPU?") from None
         return result
 
-    def routes(self) -> list["PeerRoute"]:
+    def routes(self) -> list[PeerRoute]:
         return [PeerRoute(self, route) for route in ("plain", "repacked")]
 
 

@@ -74,6 +74,6 @@ class Limits(NamedTuple):
     float_g_per_second: float
 
     @staticmethod
-    def measure(target: Target, ram_bytes: int, rounds: int) -> "Limits":
+    def measure(target: Target, ram_bytes: int, rounds: int) -> Limits:
         rates = (multiply_add_rate(target, floats, rounds) / 1e9 for floats in (False, True))
         return Limits(read_bandwidth(target, ram_bytes, rounds) / 1e9, *rates)

@@ -77,7 +77,7 @@ class Job:
         """Each line's record, in order. A lack of memory is no fault of a line's, so it raises."""
         for window in windows(lines, _WINDOW_BYTES):
             clocks = [_Clock(self.today) for _ in window]
-            prepared = [*map(self._prepare, window, clocks)]
+            prepared = [*map(self._prepare, window, clocks, strict=False)]
             works = [work for _, work in prepared if not isinstance(work, Exception)]
             results = self._score(works) if self.task.score else self._generate(works)
             for line, clock, (fields, work) in zip(window, clocks, prepared, strict=True):
@@ -149,7 +149,7 @@ class Job:
     def _generate(self, works: list[_Work]) -> Iterator[Result]:
         requests = ((work.tokens, work.options) for work in works)
         outcomes = self.model.generate_each(requests, batch=self.batch, draft=self.draft)
-        return map(of_reply, outcomes, (work.logprobs for work in works))
+        return map(of_reply, outcomes, (work.logprobs for work in works), strict=False)
 
     def _score(self, works: list[_Work]) -> Iterator[Result]:
         outcomes = self.model.score_each(((work.tokens, work.first) for work in works), batch=self.batch)

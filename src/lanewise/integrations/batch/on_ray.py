@@ -23,7 +23,7 @@ _ERROR_LINE = re.compile(r"[\w.]+Error: ")
 
 def answer_on_ray(
     job: Job, lines: Iterable[Line], address: str, workers: int | None = None, threads: int | None = None
-) -> Generator[bytes, None, None]:
+) -> Generator[bytes]:
     """What `job.answer(lines)` gives."""
     try:
         with connected(address, max(thread_count(None), (workers or 1) * (threads or 1))):

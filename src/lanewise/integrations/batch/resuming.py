@@ -23,7 +23,7 @@ class Output:
         self._path, self._file = path, file
         file.seek(0)
         start = file.read(_START_BYTES).removeprefix(BOM_UTF8).lstrip()
-        self.tag = max(tags, key=lambda tag: sum(map(eq, opening(tag, 0), start)))
+        self.tag = max(tags, key=lambda tag: sum(map(eq, opening(tag, 0), start, strict=False)))
 
     def resume(self) -> Iterator[bytes]:
         """The records so far. Once all prove to be this job's, it drops a last one that a kill cut short.
@@ -65,7 +65,7 @@ class Output:
 def _is_whole(record: bytes) -> bool:
     try:
         failure_in(record)
-    except (ValueError, KeyError):
+    except ValueError, KeyError:
         return False
     return True
 
@@ -82,7 +82,7 @@ def open_output(path: Path, tags: Iterable[str]) -> Iterator[Output]:
     with path.open("a+b") as file:
         try:
             _lock(file)
-        except (BlockingIOError, PermissionError):
+        except BlockingIOError, PermissionError:
             raise OSError(f"another run is writing {path}") from None
         yield Output(path, file, tags)
         os.fsync(file.fileno())

@@ -1,7 +1,7 @@
 """`quantize_`."""
 
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -14,11 +14,10 @@ from lanewise.ops.matrix import Matrix
 from lanewise.ops.quantize import check_quantizable, format_to_fit, quantize_in_pieces
 from lanewise.runtime import thread_count
 
-M = TypeVar("M", bound=nn.Module)
 _ROUTERS = "gate", "router", "shared_expert_gate"
 
 
-def quantize_(model: M, format: str = "Q8_0", *, skip: Collection[str] = ()) -> M:
+def quantize_[M: nn.Module](model: M, format: str = "Q8_0", *, skip: Collection[str] = ()) -> M:
     """Replaces a model's linear layers, embeddings and experts with packed ones, and returns it.
 
     The vocabulary's matrices, and those whose rows are not whole blocks of `format`, take Q8_0. Routers, and matrices

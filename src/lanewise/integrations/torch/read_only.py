@@ -1,7 +1,5 @@
 """What code gets when it reads a packed layer's `weight`, as some of transformers' models do."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

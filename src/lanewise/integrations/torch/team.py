@@ -15,7 +15,7 @@ def _find_team() -> OpenMpTeam | None:
     """A library's symbols include those of its dependencies, so this is the OpenMP that PyTorch itself uses."""
     try:
         return OpenMpTeam(ctypes.CDLL(torch._C.__file__))
-    except (AttributeError, OSError):
+    except AttributeError, OSError:
         return None
 
 

@@ -1,7 +1,5 @@
 """Packed weights, as modules and operators hold them."""
 
-from __future__ import annotations
-
 import secrets
 import weakref
 from collections.abc import Sequence

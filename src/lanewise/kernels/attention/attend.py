@@ -49,7 +49,7 @@ class _Item(NamedTuple):
     newest: Value
 
     @staticmethod
-    def find(item: Value, heads: Heads, tokens: Pointer, count: Value, splits: Value, window: Value) -> "_Item":
+    def find(item: Value, heads: Heads, tokens: Pointer, count: Value, splits: Value, window: Value) -> _Item:
         run, row = item // (count * heads.group), item // heads.group % count
         key_head, token = run // splits, Token.load(tokens, row)
         query = row * heads.queries + key_head * heads.group + item % heads.group

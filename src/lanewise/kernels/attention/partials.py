@@ -39,7 +39,7 @@ class Partial(NamedTuple):
     heads: Heads
     start: Pointer
 
-    def after(self, count: Index) -> "Partial":
+    def after(self, count: Index) -> Partial:
         return Partial(self.heads, self.start + count * partial_size(self.heads))
 
     @property
@@ -63,10 +63,10 @@ class Partial(NamedTuple):
             self.peak[0] = peak = round_to_even(sink)
             self.totals.start.store(softmax_weight(target, sink - peak))
 
-    def copy(self, other: "Partial") -> None:
+    def copy(self, other: Partial) -> None:
         copy_row(partial_size(self.heads) // 4, other.start, self.start)
 
-    def merge(self, later: "Partial") -> None:
+    def merge(self, later: Partial) -> None:
         """Merging one that is clear, or into one, changes no bit."""
         peak = maximum(later.peak[0], self.peak[0])
         own_factor, later_factor = shrinking(self.peak[0], peak), shrinking(later.peak[0], peak)

@@ -189,7 +189,7 @@ class ScalarLookup(Lookup):
             fetched, following = following, fetch(slot + 1) if slot + 1 < target.lanes else []  # hides its latency
             found = [index.to(I64) for two in fetched for index in (two & (1 << bits) - 1, two >> bits)]
             words = [(entries + index * 8 + (8 - k * size)).load(U64) for k, index in enumerate(found)]
-            (staged + 8 * slot).store(reduce(or_, map(or_, words[::2], words[1::2])))
+            (staged + 8 * slot).store(reduce(or_, map(or_, words[::2], words[1::2], strict=False)))
 
 
 def fits_in_registers(target: Target, codebook: Codebook) -> bool:

@@ -6,7 +6,6 @@ weights by panel. Spans must be read in order, and all but the last must be whol
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
-from typing import TypeVar
 
 from lanewise.compiler import CACHE_LINE, Index, Pointer, Target, Value, in_batches, loop, minimum, scratch, when
 from lanewise.kernels.panels.floats import bits_of, load_floats
@@ -15,7 +14,6 @@ from lanewise.kernels.panels.sources import Operand, Place, mapped_rows
 from lanewise.kernels.panels.transpose import store_tile, tile_shape
 
 ColumnLoop = Iterator[tuple[Index, Callable[[int], Value]]]
-T = TypeVar("T")
 _PREFETCH_DISTANCE = 1024  # in each of the panels
 _SKEW = 3 * CACHE_LINE  # between the leads of neighbouring tiles
 _STREAMS = 4  # that are prefetched at once
@@ -108,6 +106,6 @@ class MappedColumns:
         ]
 
 
-def _share(work: list[T], turn: int, turns: int) -> list[T]:
+def _share[T](work: list[T], turn: int, turns: int) -> list[T]:
     """What falls to this turn, if the work is spread evenly."""
     return work[-(-turn * len(work) // turns) : -(-(turn + 1) * len(work) // turns)]
