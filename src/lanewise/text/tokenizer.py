@@ -17,7 +17,7 @@ from lanewise.text.vocabulary import Reader, Vocabulary
 if TYPE_CHECKING:
     import tokenizers
 
-    from lanewise.text.grammar import Constraint
+    from lanewise.text.grammar import Constraint, Grammar
 
 _CHARACTERS_TO_TRY = 2  # for each token that is wanted
 _MARGIN = 256  # tokens; cutting a text short changes only the last few
@@ -165,9 +165,16 @@ class Tokenizer:
     def reader(self, *, special: bool = False) -> Reader:
         return Reader(self._vocabulary, special, self._space_first, self._space_after_added)
 
-    def constraint(self, schema: Mapping[str, Any]) -> Constraint:
-        """For one reply. A schema that is wrong, or that cannot be enforced, raises `ValueError`."""
-        return self._grammars.constraint(schema, self.stops)
+    def constraint(self, grammars: Sequence[Grammar], name: str = "the grammar") -> Constraint:
+        """For one reply. The first of the grammars may refer to the others by their names.
+
+        One that is wrong, or that cannot be enforced, raises `ValueError`.
+        """
+        return self._grammars.constraint(grammars, self.stops, name)
+
+    def piece(self, token: int) -> bytes:
+        """A token's own bytes, which may be only part of a character. A control token is spelt out."""
+        return self._vocabulary.piece(token)
 
     def _spaced(self, text: str) -> str:
         """SentencePiece models are trained with one space after a control token, written or not."""
