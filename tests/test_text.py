@@ -11,6 +11,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from lanewise import ModelFileError
 from lanewise.text import TextStream, sandbox, tokenizer_from_folder, tokenizer_from_gguf
+from lanewise.text.grammar import answer_grammar
 from lanewise.text.pretokenizers import PRETOKENIZERS
 from lanewise.text.quoting import MARKS, Quoter
 
@@ -530,7 +531,7 @@ def test_mistral_has_one_space_after_each_control_token(tmp_path, spaces, gap):
 
 @BOTH
 def test_a_schema_is_followed_in_either_kind_of_vocabulary(tokenizer):
-    constraint, tokens = tokenizer.constraint({"const": {"a b": "é▁"}}), []
+    constraint, tokens = tokenizer.constraint([answer_grammar({"const": {"a b": "é▁"}}, None, None)]), []
     while not constraint.is_complete:
         tokens.append(int(constraint.allowed(tokenizer.size + 9).nonzero()[0][-1]))
         constraint.consume(tokens[-1])
@@ -539,7 +540,7 @@ def test_a_schema_is_followed_in_either_kind_of_vocabulary(tokenizer):
 
 def test_whitespace_under_a_schema_has_an_end():
     tokenizer = byte_level()
-    constraint, space = tokenizer.constraint({"type": "array"}), LETTERS.index("Ġ")
+    constraint, space = tokenizer.constraint([answer_grammar({"type": "array"}, None, None)]), LETTERS.index("Ġ")
     for token in LETTERS.index("["), *[space] * 40:
         constraint.consume(token)
     assert not constraint.allowed(tokenizer.size)[space]

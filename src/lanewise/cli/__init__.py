@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from importlib import import_module
 
 _GROUPS = {
-    "Running models": ("run", "chat", "batch", "embed", "perplexity", "pull", "inspect"),
+    "Running models": ("run", "chat", "serve", "batch", "embed", "perplexity", "pull", "inspect"),
     "The kernels": ("demo", "bench", "compare", "verify", "export"),
 }
 _HELP = """Run language models on your CPU, fast.
 
     lanewise run HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0 "Why is the sky blue?"
     lanewise chat model.gguf
+    lanewise serve model.gguf
 
 A model is a .gguf file, a Hugging Face folder, or a name on the hub. `lanewise COMMAND --help` lists its options.
 """

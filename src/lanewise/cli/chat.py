@@ -5,13 +5,14 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from lanewise.cli.conversation import Conversation
-from lanewise.cli.options import USUAL_SAMPLING, Loading, Sampling, Variables, template_variables
+from lanewise.cli.conversation import Conversation, Message
+from lanewise.cli.options import USUAL_SAMPLING, Loading, Sampling, Tools, Variables, template_variables
 from lanewise.cli.reading import decode
 from lanewise.cli.terminal import note, print_stream
+from lanewise.engine.deltas import as_message
 from lanewise.engine.reply import Reply
 
-_Generate = Callable[[list[int]], Reply]
+_Generate = Callable[[list[Message]], Reply]
 _LEAVING = {"/exit", "/quit", "/bye", "exit", "quit"}
 _HELP = """\
 /clear      start again
@@ -29,11 +30,13 @@ def chat(
     var: Variables = (),
     draft: str | None = None,
     sampling: Sampling = USUAL_SAMPLING,
+    tools: Tools = Tools(),
     loading: Loading = Loading(),
 ) -> None:
     """Hold a conversation.
 
     Ctrl-C cuts an answer short, /clear starts again, and Ctrl-D leaves. From a pipe, each line is a message.
+    With --tools, each call is shown, and the next message is its result.
 
     Args:
         model: A .gguf file, a Hugging Face folder, or a hub name such as owner/repo:Q4_K_M.
@@ -41,11 +44,12 @@ def chat(
         draft: "lookup", or a smaller model, to guess tokens ahead. It changes the speed, and never the text.
     """
     variables = template_variables(var)
+    keywords = variables | tools.keywords
     loaded, guesser = loading.load_with_draft(model, draft)
-    generate: _Generate = partial(loaded.generate, draft=guesser, **vars(sampling.options()))
-    conversation = Conversation(loaded, system, variables, sampling.max_tokens)
-    conversation.prompt("")  # these two refuse a model with no template, and bad options, before anything is typed
-    generate([0]).cancel()
+    generate: _Generate = partial(loaded.generate, draft=guesser, **vars(sampling.options()), **keywords)
+    conversation = Conversation(loaded, system, variables | {"tools": tools.tools}, sampling.max_tokens)
+    # This refuses a model with no template, and bad options, before anything is typed.
+    generate(conversation.prompt(conversation.message(""))[0]).cancel()
 
     is_typed = sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty())
     for message in map(str.strip, _typed() if is_typed else _piped()):
@@ -60,7 +64,7 @@ def chat(
             note(f"{message} is not a command: /help lists them")
         elif message:
             try:
-                _answer(message, conversation, generate)
+                _answer(conversation.message(message), conversation, generate, has_tools=bool(tools.tools))
             except KeyboardInterrupt:
                 if not is_typed:
                     raise
@@ -79,14 +83,21 @@ def _piped() -> Iterable[str]:
     return (decode(line, "standard input") for line in sys.stdin.buffer)
 
 
-def _answer(question: str, conversation: Conversation, generate: _Generate) -> None:
+def _answer(new: Message, conversation: Conversation, generate: _Generate, has_tools: bool) -> None:
     """A reply that is cut short is remembered as far as it went. A turn with no reply at all is not."""
-    tokens, dropped = conversation.prompt(question)
+    if len(conversation.unanswered_calls) > 1:
+        conversation.add(new)
+        return
+    messages, dropped = conversation.prompt(new)
     if dropped:
         note(f"the context is full, so the oldest {f'{dropped} turns are' if dropped > 1 else 'turn is'} forgotten")
-    pieces: list[str] = []
+    reply, pieces = generate(messages), list[str]()
     try:
-        print_stream(generate(tokens), pieces)
+        print_stream(reply, pieces)
     finally:
         if pieces:
-            conversation.add(question, "".join(pieces))
+            reply.cancel()
+            answer = as_message([*reply.deltas()]) if has_tools else {"role": "assistant", "content": "".join(pieces)}
+            conversation.add(new, answer)
+    for call in conversation.unanswered_calls:
+        note("give the result of {name}({arguments})".format_map(call["function"]))

@@ -56,6 +56,7 @@ class Sampling(Options):
         stop: Text at which to end. It is left out. Repeatable.
         stop_token: The id of a token at which to end. Repeatable.
         schema: A JSON schema for the text to follow, or a file with one.
+        grammar: A grammar for the text to follow, in Lark or GBNF, or a file with one.
     """
 
     logit_bias: JsonObject = None  # type: ignore[assignment]  # its keys are texts until they are checked
@@ -66,10 +67,29 @@ class Sampling(Options):
     def options(self) -> Options:
         given = {name: getattr(self, name) for name in NAMES}
         given["stop"] += self.stop_token
+        given["grammar"] = self.grammar and _file_or_text(self.grammar)
         return Options(**given)
 
 
 USUAL_SAMPLING = Sampling()
+
+
+@Parameter(name="*", group="Tools")
+@dataclass(frozen=True, kw_only=True)
+class Tools:
+    """What the model may call.
+
+    Args:
+        tools: A JSON list of tools in OpenAI's shape, or a file with one.
+        tool_choice: auto, none, required, or a tool's name.
+    """
+
+    tools: Annotated[Any, Parameter(converter=_json_object, accepts_keys=False, n_tokens=1)] = None
+    tool_choice: str | None = None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 @Parameter(name="*", group="Loading")

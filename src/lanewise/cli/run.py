@@ -1,8 +1,8 @@
 """`lanewise run`."""
 
-from lanewise.cli.options import USUAL_SAMPLING, Flag, Loading, Sampling, Variables, template_variables
+from lanewise.cli.options import USUAL_SAMPLING, Flag, Loading, Sampling, Tools, Variables, template_variables
 from lanewise.cli.reading import read_input, read_input_if_piped
-from lanewise.cli.terminal import print_stream
+from lanewise.cli.terminal import print_json, print_stream
 from lanewise.text.prompts import check_framing, frame
 
 
@@ -18,9 +18,10 @@ def run(
     stdin: bool | None = None,
     draft: str | None = None,
     sampling: Sampling = USUAL_SAMPLING,
+    tools: Tools = Tools(),
     loading: Loading = Loading(),
 ) -> None:
-    """Answer a prompt.
+    """Answer a prompt. With --tools, it prints the reply's message as JSON.
 
     Args:
         model: A .gguf file, a Hugging Face folder, or a hub name such as owner/repo:Q4_K_M.
@@ -35,8 +36,14 @@ def run(
     check_framing(system, raw)
     text = _whole_prompt(prompt, stdin)
     loaded, guesser = loading.load_with_draft(model, draft)
-    tokens = loaded.prompt_tokens(frame(text, loaded.tokenizer, system, raw), special=special, **variables)
-    print_stream(loaded.generate(tokens, draft=guesser, **vars(sampling.options())))
+    framed = frame(text, loaded.tokenizer, system, raw)
+    reply = loaded.generate(
+        framed, draft=guesser, special=special, **vars(sampling.options()), **variables, **tools.keywords
+    )
+    if tools.keywords:
+        print_json(reply.message)
+    else:
+        print_stream(reply)
 
 
 def _whole_prompt(prompt: str | None, stdin: bool | None) -> str:

@@ -1,7 +1,8 @@
 """Texts to embeddings, and a query's documents to scores."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
+from itertools import batched
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,23 +35,54 @@ class Embedder:
     ) -> None:
         self._source, self._pooling, self._scheduler, self._prompts = source, pooling, scheduler, prompts
         self._pooled, self._context = pooled, scheduler.context
+        self.size = pooled.size
         self._ranks = pooling.type is PoolingType.RANK
         self._is_causal = scheduler.network.graph.layout.is_causal
 
-    def embed(self, texts: Iterable[str], name: str | None, prompt: str | None, truncate: bool) -> NDArray[np.float32]:
+    def to_embed(self, texts: Iterable[str], name: str | None, prompt: str | None, truncate: bool) -> list[Pooled]:
         if self._ranks:
             raise ValueError(f"{self._source} is a reranker, so it gives scores and not embeddings: use rerank")
         opening = self._prompt(name, prompt)
-        return self._run(self._read_all("text", texts, lambda text: self._single(opening + text), truncate))
+        return self._read_all("text", texts, lambda text: self._single(opening + text), truncate)
 
-    def rerank(self, query: str, documents: Iterable[str], truncate: bool) -> NDArray[np.float32]:
+    def to_embed_tokens(self, tokens: Sequence[int]) -> Pooled:
+        """They must be framed as the model frames a text. Another tokenizer's are not, and would give nonsense."""
+        ids, tokenizer = self._prompts.read(tokens, True, False, {}), self._prompts.tokenizer
+        starts, ends = (
+            not tokenizer.adds_bos or ids[:1] == [tokenizer.bos],
+            not tokenizer.adds_eos or ids[-1:] == [tokenizer.eos],
+        )
+        if not (ids and starts and ends):
+            raise ValueError("the tokens do not start and end as this model's do, so they are another's: send text")
+        return self._request(ids, len(ids))
+
+    def to_rerank(self, query: str, documents: Iterable[str], truncate: bool) -> list[Pooled]:
         if not self._ranks:
             raise ValueError(f"{self._source} is not a reranker: use embed, and compare the embeddings")
         _check_text("query", query)
         frame = self._question if self._is_causal else self._pair
-        logits = self._run(self._read_all("document", documents, lambda text: frame(query, text), truncate))
+        return self._read_all("document", documents, lambda text: frame(query, text), truncate)
+
+    def run(self, requests: list[Pooled]) -> NDArray[np.float32]:
+        return self._results(in_order(self._scheduler, requests, _UNDER_WAY))
+
+    async def run_async(self, requests: list[Pooled]) -> NDArray[np.float32]:
+        for some in batched(requests, _UNDER_WAY, strict=False):
+            await self._scheduler.finish(some)
+        return self._results(requests)
+
+    def _results(self, done: Iterable[Pooled | Exception]) -> NDArray[np.float32]:
+        rows = []
+        for request in done:
+            assert isinstance(request, Pooled)
+            if request.error:
+                raise copy(request.error)
+            rows.append(request.out[0])
+        results = np.array(rows, np.float32).reshape(-1, self.size)
+        if not self._ranks:
+            return results
         with rounding_to_nearest():
-            return logits[:, 0] - logits[:, 1] if self._is_causal else logits[:, 0]
+            return results[:, 0] - results[:, 1] if self._is_causal else results[:, 0]
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:
         named = self._pooling.prompts
@@ -110,14 +142,6 @@ class Embedder:
         request.second_text = second
         request.reads_first = not self._is_causal and self._pooling.type in (PoolingType.CLS, PoolingType.RANK)
         return request
-
-    def _run(self, requests: list[Pooled]) -> NDArray[np.float32]:
-        rows = np.empty((len(requests), self._pooled.size), np.float32)
-        for index, _ in enumerate(in_order(self._scheduler, requests, _UNDER_WAY)):
-            if error := requests[index].error:
-                raise copy(error)
-            rows[index] = requests[index].out[0]
-        return rows
 
 
 def _check_text(name: str, text: object) -> str:

@@ -1,11 +1,8 @@
 """`Model`: what `load` returns."""
 
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
-from dataclasses import replace
 from functools import partial
-from math import inf
 from numbers import Integral
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
@@ -19,9 +16,12 @@ from lanewise.engine.graph.rows import Rows
 from lanewise.engine.loading.assembly import Choices, assemble
 from lanewise.engine.loading.checkpoint import Checkpoint
 from lanewise.engine.loading.contents import restore
+from lanewise.engine.loading.pooling import PoolingType
 from lanewise.engine.loading.storage import Storage
+from lanewise.engine.preparing import prepare
 from lanewise.engine.prompts import Messages, Prompt, PromptReader, is_chat
 from lanewise.engine.reply import Reply
+from lanewise.engine.sampling.logprobs import MAX_TOP_LOGPROBS, Logprob
 from lanewise.engine.sampling.options import GREEDY, check_number, split_options
 from lanewise.engine.scheduling.drafts import DraftModel, Lookup
 from lanewise.engine.scheduling.generation import Generation, with_texts
@@ -47,6 +47,13 @@ class Outcome(_TextAndError):
     def __reduce__(self) -> tuple[Any, ...]:
         """A reply belongs to its model, so a copy is only the pair."""
         return Outcome, tuple(self)
+
+
+class Status(NamedTuple):
+    running: int  # requests
+    waiting: int
+    cache_bytes: int
+    passes: int  # so far
 
 
 class Model:
@@ -81,6 +88,17 @@ class Model:
     def defaults(self) -> Mapping[str, Any]:
         """What this model's files ask for as temperature, top_k, top_p, min_p and repetition_penalty."""
         return MappingProxyType(self._defaults)
+
+    @property
+    def tasks(self) -> set[str]:
+        """Which of "generate", "embed" and "rerank" it can do."""
+        pooled = {"rerank" if self._pooling.type is PoolingType.RANK else "embed"} if self._pooling else set()
+        return pooled | ({"generate"} if self._graph.logits else set())
+
+    @property
+    def status(self) -> Status:
+        scheduler = self._scheduler
+        return Status(*scheduler.load, scheduler.admission.arena.nbytes, scheduler.passes)
 
     # Text
 
@@ -137,6 +155,16 @@ class Model:
         done = in_order(self._scheduler, _attempts(self._scoring, requests), batch)
         return (each if isinstance(each, Exception) else each.error or each.out for each in done)
 
+    async def prompt_logprobs(self, tokens: Prompt, top_logprobs: int = 0) -> list[Logprob]:
+        """`log_probabilities` for a coroutine, with that many of the likeliest tokens beside each."""
+        top_logprobs = check_number("top_logprobs", top_logprobs, Integral, 0, MAX_TOP_LOGPROBS)
+        ids = self.prompt_tokens(tokens, finished=True)
+        await self._scheduler.finish([request := Scoring(ids, 1, self._graph.require_logits(), top_logprobs)])
+        if request.error:
+            raise copy(request.error)
+        scores = enumerate(request.out.tolist(), 1)
+        return [Logprob(ids[position], score, request.tops.get(position, {})) for position, score in scores]
+
     def _readout(self, prompt: Prompt, result: Rows) -> Readout:
         awaits_reply = is_chat(prompt) and not ends_with_reply(prompt)
         return Readout(self.prompt_tokens(prompt, finished=not awaits_reply), result)
@@ -169,13 +197,14 @@ class Model:
             prompt: what to put before each text, in place of that.
             truncate: cuts the end off a text that is longer than `context`, which otherwise raises `ContextError`.
         """
-        return self._embedder().embed(texts, prompt_name, prompt, truncate)
+        return self.embedder.run(self.embedder.to_embed(texts, prompt_name, prompt, truncate))
 
     def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
         """Each document's raw score: the higher, the better it answers the query. `truncate` is as for `embed`."""
-        return self._embedder().rerank(query, documents, truncate)
+        return self.embedder.run(self.embedder.to_rerank(query, documents, truncate))
 
-    def _embedder(self) -> Embedder:
+    @property
+    def embedder(self) -> Embedder:
         if self._pooling is None or self._graph.pooled is None:
             cause = "its attention is causal, and its files do not give its pooling_type as the last token"
             raise ValueError(f"{self.source} is for generating, and cannot embed or rerank: {cause}")
@@ -191,18 +220,21 @@ class Model:
             draft: where guesses at the next tokens come from: "lookup" for the text so far, or a smaller model with
                 the same vocabulary. It changes the speed, and never the text.
             options: max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
-                frequency_penalty, logit_bias, ignore_eos, seed, stop and schema. With `special=True`, the control
-                tokens that a text spells are read as such.
+                frequency_penalty, logit_bias, ignore_eos, seed, stop, top_logprobs, and a schema, a regex or a grammar.
+                With `special=True`, the control tokens that a text spells are read as such. With a `suffix`, it
+                gives what lies between the text and that.
         """
         self._check_draft(draft)
-        reply = Reply(self._scheduler, request := self._generation(draft, prompt, options))
+        request = self._generation(draft, prompt, options)
+        reply = Reply(self._scheduler, request)
         self._scheduler.add(request)
         return reply
 
     def chat(self, messages: Messages, **options: Any) -> Reply:
         """`generate`, for the next turn after messages such as `{"role": "user", "content": "Hello"}`.
 
-        It also takes tools, documents, chat_template, continue_final_message and the template's own variables.
+        It also takes tools, tool_choice, parallel_tool_calls, reason_first, documents, chat_template,
+        continue_final_message and the template's own variables.
         """
         check_conversation(messages)
         return self.generate(messages, **options)
@@ -219,13 +251,15 @@ class Model:
         if isinstance(prompts, str):
             raise TypeError("prompts must be a list of prompts, not one str")
         self._check_draft(draft)
-        (checked, reading), requests = split_options(options), []
+        check_number("batch", batch, Integral, 1)
+        split_options(options)  # so that a bad option is not blamed on a prompt
+        requests = []
         for index, prompt in enumerate(prompts):
             try:
-                requests.append((self._prompt(prompt, reading), vars(checked)))
+                requests.append(self._generation(draft, prompt, options))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"prompt {index}: {error}") from None
-        outcomes = [(text, error) for text, error in self.generate_each(requests, batch=batch, draft=draft)]
+        outcomes = [tuple(self._outcome(each)) for each in in_order(self._scheduler, requests, batch)]
         for index, (_, failure) in enumerate(outcomes):
             if failure:
                 raise with_texts(type(failure)(f"prompt {index}: {failure}"), [text for text, _ in outcomes])
@@ -254,24 +288,10 @@ class Model:
         outcome.reply = Reply(self._scheduler, done)
         return outcome
 
-    def _prompt(self, prompt: Prompt, reading: Mapping[str, Any]) -> list[int]:
-        if not (ids := self.prompt_tokens(prompt, finished=False, **reading)):
-            raise ValueError("the prompt is empty, and the model needs a token to start from")
-        return ids
-
     def _generation(self, draft: object, prompt: Prompt, given: Mapping[str, Any]) -> Generation:
-        options, reading = split_options(given)
-        options = options.with_defaults(self._defaults)
-        if options.seed is None:
-            options = replace(options, seed=secrets.randbits(64))
-        if suppressed := self.tokenizer.suppressed:
-            options = replace(options, logit_bias={**dict.fromkeys(suppressed, -inf), **(options.logit_bias or {})})
-        self._prompts.check_ids([*(options.logit_bias or ()), *(s for s in options.stop if isinstance(s, int))])
-        request = Generation(
-            self._prompt(prompt, reading), options, self.tokenizer, self._graph.require_logits(), self.context
-        )
+        request = prepare(self._prompts, self._graph.require_logits(), self._defaults, prompt, given)
         if isinstance(draft, Model):
-            request.draft = DraftModel(draft._scheduler, options, request.prompt_length, self.vocabulary)
+            request.draft = DraftModel(draft._scheduler, request.options, request.prompt_length, self.vocabulary)
         elif draft:
             request.draft = Lookup()
         return request

@@ -22,7 +22,8 @@ def is_chat(prompt: object) -> TypeGuard[Messages]:
 
 class PromptReader:
     def __init__(self, source: str, tokenizer: Tokenizer | None, vocabulary: int, context: int) -> None:
-        self._source, self._tokenizer, self._vocabulary, self._context = source, tokenizer, vocabulary, context
+        self._source, self._tokenizer, self._vocabulary, self.context = source, tokenizer, vocabulary, context
+        self._most = context + _COUNTED_PAST_CONTEXT
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -31,7 +32,7 @@ class PromptReader:
         return self._tokenizer
 
     def read(self, prompt: Prompt, /, finished: bool, special: bool, variables: Mapping[str, Any]) -> list[int]:
-        most, tokens = self._context + _COUNTED_PAST_CONTEXT, prompt
+        most, tokens = self._most, prompt
         if is_chat(prompt):
             if special:
                 raise ValueError("special is for a text: in messages, the chat template supplies the control tokens")
@@ -44,9 +45,19 @@ class PromptReader:
             )
         elif isinstance(prompt, str):
             tokens = self.tokenizer.encode(prompt, eos=None if finished else False, special=special, most=most)
-        if len(ids := self.check_ids(tokens)) > self._context:
-            count = f"{most:,} or more" if len(ids) == most else f"{len(ids):,}"
-            raise ContextError(f"{count} tokens do not fit in the context of {self._context:,}")
+        return self._within_context(tokens)
+
+    def read_gap(self, prefix: Prompt, suffix: str, variables: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+        """A prompt for the text that lies between two others, and the tokens that end that."""
+        if not isinstance(prefix, str) or variables:
+            raise TypeError(f"suffix goes with a text, and not with {next(iter(variables), 'messages or tokens')}")
+        tokens, stops = self.tokenizer.encode_infill(prefix, suffix, self._most)
+        return self._within_context(tokens), list(stops)
+
+    def _within_context(self, tokens: Any) -> list[int]:
+        if len(ids := self.check_ids(tokens)) > self.context:
+            count = f"{self._most:,} or more" if len(ids) == self._most else f"{len(ids):,}"
+            raise ContextError(f"{count} tokens do not fit in the context of {self.context:,}")
         return ids
 
     def check_ids(self, tokens: Any) -> list[int]:

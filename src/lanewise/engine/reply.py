@@ -1,26 +1,18 @@
 """`Reply`: what `generate` and `chat` return."""
 
-import os
 import weakref
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Mapping, Sequence
 from copy import copy
-from functools import cache
 from itertools import takewhile
 from math import inf
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
+from lanewise.engine.deltas import Delta, DeltaMaker, as_message
+from lanewise.engine.sampling.logprobs import Logprob
 from lanewise.engine.scheduling.generation import ContextError, Ending, FinishReason, Generated, Generation, with_texts
 from lanewise.engine.scheduling.scheduler import Scheduler
 
 _MOST_UNREAD = 64  # tokens; other requests' passes take a reply this far past its reader
-_MOST_AWAITED = 1024
-
-
-@cache
-def _waiters(process: int) -> ThreadPoolExecutor:
-    """A thread for each reply that a coroutine awaits. In asyncio's own few, long prompts would hold up the others."""
-    return ThreadPoolExecutor(_MOST_AWAITED, "lanewise")
 
 
 class Usage(NamedTuple):
@@ -57,24 +49,22 @@ class Reply:
         while not (piece := self._next_piece()):
             if self._is_exhausted:
                 raise StopIteration
-            self._wait_for_event()
+            self._wait_past(self._read)
         return piece
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> str:
-        import asyncio  # which the caller has imported already
-
         while not (piece := self._next_piece()):
             if self._is_exhausted:
                 raise StopAsyncIteration
-            try:
-                await asyncio.wrap_future(_waiters(os.getpid()).submit(self._wait_for_event))
-            except asyncio.CancelledError:
-                self.cancel()
-                raise
+            await self._await_past(self._read)
         return piece
+
+    def deltas(self) -> Deltas:
+        """What `message` is made of, from its start and as it comes."""
+        return Deltas(self)
 
     def _next_piece(self) -> str:
         """Empty if none is waiting. An error comes after all the text."""
@@ -93,15 +83,32 @@ class Reply:
                     return piece
         return ""
 
-    def _wait_for_event(self) -> None:
-        events, read = self._request.events, self._read
+    def _past(self, read: int) -> Callable[[], bool]:
+        """The condition that a reader of this many events waits for."""
+        events = self._request.events
         if not self._is_wanted_whole:
             self._request.pause_at = read + _MOST_UNREAD
+        return lambda: len(events) > read
+
+    def _wait_past(self, read: int) -> None:
         try:
-            self._scheduler.run_until(lambda: len(events) > read)
+            self._scheduler.run_until(self._past(read))
         except BaseException:
             self.cancel()
             raise
+
+    async def _await_past(self, read: int) -> None:
+        await self._scheduler.wait([self._request], self._past(read))
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Runs it to its end, after which its results are there at once."""
+        request = self._request
+        self._is_wanted_whole, request.pause_at = True, inf
+        yield from self._scheduler.wait([request], lambda: request.is_done).__await__()
+        return self
+
+    def _delta_maker(self) -> DeltaMaker:
+        return DeltaMaker(self._request.form, self._request.tokens[: self._request.prompt_length])
 
     def _ending(self) -> Ending:
         """A full context is not raised here, since the reply is right as far as it goes."""
@@ -135,17 +142,75 @@ class Reply:
         return [event.log_probability for event in self._generated()]
 
     @property
-    def finish_reason(self) -> FinishReason:
+    def top_logprobs(self) -> list[Mapping[int, float]]:
+        """For each of `tokens`, as many of the likeliest as were asked for."""
+        self._ending()
+        return [event.top for event in self._generated()]
+
+    @property
+    def finish_reason(self) -> FinishReason | Literal["tool_calls"]:
         reason = self._ending().reason
         assert reason
-        return reason
+        return "tool_calls" if reason == "stop" and "tool_calls" in self.message else reason
 
     @property
     def usage(self) -> Usage:
-        completion_tokens = len(self.tokens)
-        return Usage(self._request.prompt_length, self._request.cached_tokens or 0, completion_tokens)
+        self._ending()
+        return self.usage_so_far
+
+    @property
+    def usage_so_far(self) -> Usage:
+        """It does not wait."""
+        return Usage(self._request.prompt_length, self._request.cached_tokens or 0, len(self._generated()))
 
     @property
     def message(self) -> dict[str, Any]:
-        """To append to a conversation's messages."""
-        return {"role": "assistant", "content": self.text}
+        """To append to a conversation's messages. It has any `reasoning_content` and `tool_calls` apart."""
+        return as_message([self._delta_maker().make(self.text, is_last=True)])
+
+
+class Deltas:
+    """An iterator, with `for` or `async for`. Each `Delta` has all that came since the one before.
+
+    A reply that fills the context just ends.
+    """
+
+    def __init__(self, reply: Reply) -> None:
+        self._reply, self._request, self._maker = reply, reply._request, reply._delta_maker()
+        self._read = 0
+        self._ending: Ending | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        if self._has_ended():
+            raise StopIteration
+        self._reply._wait_past(self._read)
+        return self._take()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        if self._has_ended():
+            raise StopAsyncIteration
+        await self._reply._await_past(self._read)
+        return self._take()
+
+    def _has_ended(self) -> bool:
+        """An error comes after all the text."""
+        if self._ending:
+            self._reply._ending()
+        return self._ending is not None
+
+    def _take(self) -> Delta:
+        pieces, logprobs = [], []
+        for event in self._request.events[self._read :]:
+            pieces.append(self._request.piece(self._read))
+            self._read += 1
+            if isinstance(event, Ending):
+                self._ending = event
+                break
+            logprobs.append(Logprob(event.token, event.log_probability, event.top))
+        return self._maker.make("".join(pieces), self._ending is not None, logprobs)

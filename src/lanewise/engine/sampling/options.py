@@ -14,6 +14,7 @@ from lanewise.files.errors import ModelFileError
 from lanewise.text.stream import checked_stops
 
 GREEDY: dict[str, Any] = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_CONSTRAINTS = "schema", "regex", "grammar"
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 0, inf),
     "seed": (Integral, 0, inf),
@@ -70,6 +71,8 @@ class Options:
         seed: Makes the draws repeatable. By default, they differ each time.
         stop: Text, or token ids, at which to end. It is left out.
         schema: A JSON schema for the text to follow.
+        regex: A regular expression for the whole text to match.
+        grammar: A grammar for the text to follow, in Lark or GBNF.
     """
 
     max_tokens: int | None = None
@@ -85,6 +88,8 @@ class Options:
     seed: int | None = None
     stop: Sequence[str | int] = ()
     schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    grammar: str | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in _RANGES.items():
@@ -96,10 +101,24 @@ class Options:
         object.__setattr__(self, "logit_bias", _checked_biases(self.logit_bias))
         if not isinstance(self.ignore_eos, bool | np.bool_ | None):
             raise TypeError(f"ignore_eos must be True or False, not {self.ignore_eos!r:.40}")
-        if self.ignore_eos and self.schema is not None:
-            raise ValueError("ignore_eos cannot go with a schema, which ends the reply when it is complete")
+        self._check_constraints()
+
+    def _check_constraints(self) -> None:
+        given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"give only one of {' and '.join(given)}")
+        if self.ignore_eos and given:
+            raise ValueError(f"ignore_eos cannot go with a {given[0]}, which ends the reply when it is complete")
+        for name, text in ("regex", self.regex), ("grammar", self.grammar):
+            if not isinstance(text, str | None):
+                raise TypeError(f"{name} must be a str, not {type(text).__name__}")
         if not isinstance(self.schema, Mapping | None):
             raise TypeError(f"schema must be a JSON schema as a dict, not {type(self.schema).__name__}")
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the option that constrains the text, if any does."""
+        return next((name for name in _CONSTRAINTS if getattr(self, name) is not None), None)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Options:
         """A model's defaults are a recipe for drawing at random, so asking for the likeliest token sets them aside."""

@@ -1,7 +1,8 @@
 """`Generation`: a request to continue a prompt."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import repeat
 from math import inf
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -9,7 +10,9 @@ from lanewise.engine.graph.batch import draw
 from lanewise.engine.graph.network import Network
 from lanewise.engine.graph.rows import Rows
 from lanewise.engine.sampling import Sampler
+from lanewise.engine.sampling.logprobs import top_logprobs
 from lanewise.engine.sampling.options import Options
+from lanewise.engine.scheduling.masks import Masks
 from lanewise.engine.scheduling.request import Request
 from lanewise.runtime import address
 from lanewise.text import TextStream, Tokenizer
@@ -17,6 +20,7 @@ from lanewise.text.failures import SchemaError
 
 if TYPE_CHECKING:
     from lanewise.text.grammar import Constraint
+    from lanewise.text.replies import ReplyForm
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -39,6 +43,7 @@ class Generated(NamedTuple):
     text: str  # that is now safe to show
     token: int
     log_probability: float
+    top: Mapping[int, float]  # the likeliest tokens' log probabilities, if they are wanted
 
 
 class Ending(NamedTuple):
@@ -54,25 +59,38 @@ class Drawing(Request):
         super().__init__(list(prompt), len(prompt) - 1, logits)
         self.sampler, self.prompt_length = sampler, len(prompt)
         self._history, self._copied = array("q"), 0  # the tokens and guesses, for the penalties
-        self._mask = 0
 
     def draws(self, start: int, stop: int) -> list[bytes]:
         self._history[self._copied :] = array("q", [*self.tokens[self._copied :], *self.guesses])
         self._copied = len(self.tokens)
         history, sampler = self._history.buffer_info()[0], self.sampler
-        lengths = range(start + 1, stop + 1)
-        return [draw(sampler.settings, history, n, sampler.random_bits(n), self._mask) for n in lengths]
+        rows = zip(range(start + 1, stop + 1), self._mask_addresses(), strict=False)
+        return [draw(sampler.settings, history, length, sampler.random_bits(length), mask) for length, mask in rows]
+
+    def _mask_addresses(self) -> Iterable[int]:
+        return repeat(0)
 
 
 class Generation(Drawing):
     """Its `events` only ever grow, and are the whole truth: all else follows from them. The first `Ending` counts."""
 
-    def __init__(self, prompt: list[int], options: Options, tokenizer: Tokenizer, logits: Rows, context: int) -> None:
+    def __init__(
+        self,
+        prompt: list[int],
+        options: Options,
+        tokenizer: Tokenizer,
+        logits: Rows,
+        context: int,
+        constrain: Callable[[], Constraint] | None = None,
+        top_count: int = 0,
+    ) -> None:
         super().__init__(prompt, logits, Sampler(options, logits.size, len(prompt)))
-        self._options, self._tokenizer, self._context = options, tokenizer, context
+        self.options, self._tokenizer, self._context = options, tokenizer, context
+        self._constrain, self._top_count = constrain, top_count
         self._ends = frozenset() if options.ignore_eos else tokenizer.stops
         self._most = inf if options.max_tokens is None else len(prompt) + options.max_tokens
         self.events: list[Generated | Ending] = [Ending("", "length")] if options.max_tokens == 0 else []
+        self.form: ReplyForm | None = None  # of a chat's reasoning and calls. Without one, all its text is content
         self.pause_at = inf  # a count of events
         self.first_turn_end = next((at for at, token in enumerate(prompt, 1) if at > 1 and token in tokenizer.stops), 0)
         self.recover()
@@ -99,22 +117,44 @@ class Generation(Drawing):
         return stream.finish()
 
     def _new_stream(self) -> TextStream:
-        return TextStream(self._tokenizer, stop=self._options.stop, after=self.tokens[: self.prompt_length])
+        return TextStream(self._tokenizer, stop=self.options.stop, after=self.tokens[: self.prompt_length])
 
     @property
     def is_paused(self) -> bool:
         return len(self.events) >= self.pause_at
 
     @property
+    def guesses_ahead(self) -> bool:
+        return bool(self.draft or self._masks)
+
+    @property
     def room_for_guesses(self) -> int:
-        """A grammar's mask depends on the token before, so it leaves none."""
-        return 0 if self._constraint else int(min(self._most - 1, self._context) - len(self.tokens))
+        return int(min(self._most - 1, self._context) - len(self.tokens))
+
+    def forced_tokens(self) -> Sequence[int]:
+        return self._masks.constraint.forced() if self._masks else ()
+
+    def before_drawing(self) -> None:
+        if self._masks and not self.is_done:
+            try:
+                self.guesses = self._masks.prepare(lambda: self.tokens[self.prompt_length :], self.guesses)
+            except SchemaError as error:
+                self.fail(error)
+
+    def _mask_addresses(self) -> Iterable[int]:
+        """One that has just ended may have none, and is still in the pass."""
+        return map(address, self._masks.rows) if self._masks and not self.is_done else repeat(0)
 
     def accept(self, network: Network, row: int, drawn: Sequence[tuple[int, float]]) -> int:
         right = 0
         for token, log_probability in drawn:
+            top: Mapping[int, float] = {}
+            if self._top_count and token >= 0:
+                top = top_logprobs(
+                    network.rows(self.result, row + right, 1)[0], self._top_count, token, log_probability
+                )
             try:
-                self._extend(token, log_probability)
+                self._extend(token, log_probability, top)
             except SchemaError as error:
                 self.fail(error)
             if self.is_done or right == len(self.guesses) or token != self.guesses[right]:
@@ -122,13 +162,13 @@ class Generation(Drawing):
             right += 1
         return right
 
-    def _extend(self, token: int, log_probability: float) -> None:
+    def _extend(self, token: int, log_probability: float, top: Mapping[int, float]) -> None:
         if token < 0:
             cause = "are not finite: the model is damaged or overflows, or logit_bias bans every token"
             self.fail(ValueError(f"the logits after {len(self.tokens)} tokens {cause}"))
             return
-        event = Generated(self._follow(token), token, log_probability)
-        if token in self._ends or self._stream.stopped or (self._constraint and self._constraint.is_complete):
+        event = Generated(self._follow(token), token, log_probability, top)
+        if token in self._ends or self._stream.stopped or (self._masks and self._masks.constraint.is_complete):
             self._end(event, Ending(self._stream.finish(), "stop"))
         elif len(self.tokens) >= self._most:
             self._end(event, Ending(self._stream.finish(), "length"))
@@ -137,25 +177,15 @@ class Generation(Drawing):
             self._end(event, Ending(self._stream.finish(), "length", full))
         else:
             self.events.append(event)
-            if self._constraint:
-                self._find_mask(self._constraint)
 
     def _follow(self, token: int) -> str:
         self.first_output = len(self.tokens)
         self.tokens.append(token)
         if token in self._ends:
             return ""
-        if self._constraint:
-            self._constraint.consume(token)
+        if self._masks:
+            self._masks.constraint.consume(token)
         return self._stream.push(token)
-
-    def _find_mask(self, constraint: Constraint) -> None:
-        try:
-            self._allowed = constraint.allowed(self.result.size)
-        except SchemaError as error:
-            self.fail(error)
-        else:
-            self._mask = address(self._allowed)
 
     def _end(self, *events: Generated | Ending) -> None:
         self.events += events
@@ -172,12 +202,9 @@ class Generation(Drawing):
         del self.tokens[self.prompt_length :]
         self.first_output, self._copied = self.prompt_length - 1, 0
         self._stream = self._new_stream()
-        schema = self._options.schema
-        self._constraint = None if schema is None else self._tokenizer.constraint(schema)
+        self._masks = Masks(self._constrain, self.result.size, self._ends) if self._constrain else None
         for event in self.events:
             if isinstance(event, Ending):
                 self.is_done = True
                 return
             self._follow(event.token)
-        if self._constraint:
-            self._find_mask(self._constraint)

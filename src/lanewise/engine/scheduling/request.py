@@ -58,8 +58,19 @@ class Request(ABC):
         return False
 
     @property
+    def guesses_ahead(self) -> bool:
+        return False
+
+    @property
     def room_for_guesses(self) -> int:
         return 0
+
+    def forced_tokens(self) -> Sequence[int]:
+        """Those that are sure to come next."""
+        return ()
+
+    def before_drawing(self) -> None:  # noqa: B027
+        """The coming pass feeds its last token and its guesses, of which it may drop some."""
 
     @abstractmethod
     def draws(self, start: int, stop: int) -> list[bytes]:

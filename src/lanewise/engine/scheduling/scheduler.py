@@ -2,12 +2,13 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from lanewise.engine.graph.batch import Batch
 from lanewise.engine.graph.network import Network
 from lanewise.engine.scheduling.admission import Admission
 from lanewise.engine.scheduling.chunks import Chunk, add_guesses, next_chunks, whole_texts
+from lanewise.engine.scheduling.driver import Driver
 from lanewise.engine.scheduling.request import Request
 from lanewise.engine.scheduling.turns import Turns
 from lanewise.engine.state.arena import Arena
@@ -22,7 +23,7 @@ class Scheduler:
         self._is_causal = network.graph.layout.is_causal
         self._requests: dict[Request, None] = {}  # in the order of their arrival
         self._in_pass: list[Chunk] = []
-        self._turns, self._is_torn = Turns(), False
+        self._turns, self._driver, self._is_torn = Turns(), Driver(), False
         self._start_afresh()
         _SCHEDULERS.add(self)
 
@@ -42,6 +43,21 @@ class Scheduler:
         finally:
             self.cancel(request)
 
+    async def wait(self, requests: Sequence[Request], until: Callable[[], object]) -> None:
+        """`run_until`, for a coroutine. If that is cancelled, so are the requests."""
+        try:
+            await self._driver.wait(self.run_until, requests, until)
+        except BaseException:
+            for request in requests:
+                self.cancel(request)
+            raise
+
+    async def finish(self, requests: Sequence[Request]) -> None:
+        """Adds them, and waits for them all."""
+        for request in requests:
+            self.add(request)
+        await self.wait(requests, lambda: all(request.is_done for request in requests))
+
     def cancel(self, request: Request) -> None:
         if request.is_done:
             return
@@ -53,6 +69,13 @@ class Scheduler:
     @property
     def is_busy(self) -> bool:
         return self._turns.is_taken
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """How many requests are running, and how many are waiting."""
+        live = [request for request in list(self._requests) if not request.is_done]
+        running = sum(request.state is not None for request in live)
+        return running, len(live) - running
 
     # The rest are for the thread whose turn it is.
 
@@ -77,6 +100,9 @@ class Scheduler:
         self._is_torn = False  # while a draft model runs
         add_guesses(chunks, largest)
         self._is_torn = True
+        for chunk in chunks:
+            if chunk.reaches_the_end:
+                chunk.request.before_drawing()
         while not self._reserve(chunks):
             self._make_room(chunks)
         self._is_torn = False
@@ -157,7 +183,7 @@ class Scheduler:
     def _after_fork() -> None:
         """The thread that was running a pass is not in the child."""
         for scheduler in _SCHEDULERS:
-            scheduler._turns, scheduler._in_pass = Turns(), []
+            scheduler._turns, scheduler._driver, scheduler._in_pass = Turns(), Driver(), []
 
 
 _SCHEDULERS = weakref.WeakSet[Scheduler]()

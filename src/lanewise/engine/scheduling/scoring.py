@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from lanewise.engine.graph.batch import draw
 from lanewise.engine.graph.network import Network
 from lanewise.engine.graph.rows import Rows
+from lanewise.engine.sampling.logprobs import top_logprobs
 from lanewise.engine.scheduling.request import Request
 
 
@@ -61,13 +62,18 @@ class Pooled(Readout):
 class Scoring(Evaluation):
     """The log probability of each token from `first` on."""
 
-    def __init__(self, tokens: list[int], first: int, logits: Rows) -> None:
+    def __init__(self, tokens: list[int], first: int, logits: Rows, top_count: int = 0) -> None:
         super().__init__(tokens[:-1], first - 1, logits)
-        self._following = tokens[1:]
+        self._following, self._top_count = tokens[1:], top_count
+        self.tops: dict[int, dict[int, float]] = {}  # the likeliest tokens, by the position that they are for
 
     def draws(self, start: int, stop: int) -> list[bytes]:
         return [draw(0, 0, 0, token, 0) for token in self._following[start:stop]]
 
     def accept(self, network: Network, row: int, drawn: Sequence[tuple[int, float]]) -> int:
+        if self._top_count:
+            rows = zip(network.rows(self.result, row, len(drawn)), drawn, strict=True)
+            for position, (logits, scored) in enumerate(rows, self.first_output + 1):
+                self.tops[position] = top_logprobs(logits, self._top_count, *scored)
         self._add([log_probability for _, log_probability in drawn], len(drawn))
         return 0

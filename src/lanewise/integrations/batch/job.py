@@ -8,7 +8,7 @@ from hashlib import blake2b
 from typing import Any, Literal
 
 from lanewise.engine.model import Model
-from lanewise.engine.sampling.options import Options
+from lanewise.engine.sampling.options import NAMES, Options
 from lanewise.integrations.batch.lines import Line, parse, windows
 from lanewise.integrations.batch.records import DATE, record
 from lanewise.integrations.batch.requests import Fields, Request, read_request
@@ -39,7 +39,7 @@ class Task:
 class _Work:
     """What the model is to do for a line."""
 
-    tokens: list[int]
+    prompt: Any  # to generate from; or the tokens to score
     logprobs: bool
     options: Fields = field(default_factory=dict)  # for generating
     first: int = 1  # of the tokens that are scored
@@ -94,13 +94,13 @@ class Job:
             fields = parse(line.text)
             only = self.task.only_fields
             request = read_request({name: value for name, value in fields.items() if only is None or name in only})
-            tokenize = partial(self._tokens, request=request, clock=clock)
             logprobs = self.task.logprobs if request.logprobs is None else request.logprobs
             if self.task.score:
-                tokens, first = self._to_score(request, tokenize)
+                tokens, first = self._to_score(request, partial(self._tokens, request=request, clock=clock))
                 return fields, _Work(tokens, logprobs, first=first)
-            tokens = tokenize(self._prompt(request, self.task.raw))
-            return fields, _Work(tokens, logprobs, options=self._options(request, line))
+            prompt = self._prompt(request, self.task.raw)
+            options = {**self._options(request, line), **self._reading(prompt, request, clock)}
+            return fields, _Work(prompt, logprobs, options)
         except (TypeError, ValueError) as error:
             return fields, error
 
@@ -123,11 +123,14 @@ class Job:
         raise TypeError('"messages" must be a list of one or more objects with a role and content')
 
     def _tokens(self, prompt: str | list[Any], *, request: Request, clock: _Clock, finished: bool = False) -> list[int]:
+        return self.model.prompt_tokens(prompt, finished=finished, **self._reading(prompt, request, clock))
+
+    def _reading(self, prompt: str | list[Any], request: Request, clock: _Clock) -> dict[str, Any]:
+        """The keywords that say how a prompt becomes tokens."""
         variables = {**self.task.variables, **request.variables}
-        tokenize = partial(self.model.prompt_tokens, prompt, finished=finished)
-        if isinstance(prompt, str):
-            return tokenize(special=self.task.special, **variables)
-        return tokenize(clock=clock, **variables)
+        if taken := [name for name in variables if name in NAMES]:
+            raise ValueError(f"{taken[0]!r} is an option of generating, and not a variable of the chat template")
+        return variables | ({"special": self.task.special} if isinstance(prompt, str) else {"clock": clock})
 
     def _options(self, request: Request, line: Line) -> Fields:
         digest = blake2b(f"{self.task.sampling.seed or 0} {line.position}".encode(), digest_size=8).digest()
@@ -147,14 +150,14 @@ class Job:
         return whole, max(next(differing, len(before)), 1)
 
     def _generate(self, works: list[_Work]) -> Iterator[Result]:
-        requests = ((work.tokens, work.options) for work in works)
+        requests = ((work.prompt, work.options) for work in works)
         outcomes = self.model.generate_each(requests, batch=self.batch, draft=self.draft)
         return map(of_reply, outcomes, (work.logprobs for work in works), strict=False)
 
     def _score(self, works: list[_Work]) -> Iterator[Result]:
-        outcomes = self.model.score_each(((work.tokens, work.first) for work in works), batch=self.batch)
+        outcomes = self.model.score_each(((work.prompt, work.first) for work in works), batch=self.batch)
         for work, scores in zip(works, outcomes, strict=True):
-            yield of_scores(work.tokens[work.first :], scores, work.logprobs)
+            yield of_scores(work.prompt[work.first :], scores, work.logprobs)
 
 
 def _text(given: Fields, name: str) -> str:

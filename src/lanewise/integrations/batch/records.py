@@ -10,7 +10,7 @@ from lanewise.engine import NUMERICS
 DATE = "template_date"
 _OURS = {
     *("job", "index", DATE, "text", "finish_reason", "usage", "log_probability", "tokens"),
-    *("token_ids", "token_logprobs", "error", "line", "numerics"),
+    *("assistant_message", "token_ids", "token_logprobs", "error", "line", "numerics"),
 }
 
 

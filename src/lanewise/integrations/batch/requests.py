@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lanewise.engine.sampling.options import NAMES
+from lanewise.integrations.openai import schema_of
 
 Fields = Mapping[str, Any]
 
@@ -17,8 +18,10 @@ _SYNONYMS = {
     "stop_sequences": "stop",
     "guided_json": "schema",
     "json_schema": "schema",
+    "guided_regex": "regex",
+    "guided_grammar": "grammar",
 }
-_TRANSLATED = "response_format", "stop_token_ids", "chat_template_kwargs", "tool_choice"
+_TRANSLATED = "response_format", "stop_token_ids", "chat_template_kwargs", "tool_choice", "parallel_tool_calls"
 _IDLE_VALUES: dict[str, Any] = {  # each is accepted only with the value that asks for nothing
     "n": 1,
     "best_of": 1,
@@ -26,17 +29,13 @@ _IDLE_VALUES: dict[str, Any] = {  # each is accepted only with the value that as
     "top_logprobs": 0,
     "echo": False,
     "suffix": "",
-    "parallel_tool_calls": True,
     "functions": [],
     "function_call": "none",
     "add_generation_prompt": True,
     "modalities": ["text"],
     "verbosity": "medium",
     "web_search_options": None,
-    "grammar": "",
     "guided_choice": None,
-    "guided_regex": None,
-    "guided_grammar": None,
     "structured_outputs": None,
 }
 _KNOWN = {*NAMES, *_TEXTS, *_VARIABLES, *_SYNONYMS, *_TRANSLATED, *_IDLE_VALUES, "logprobs"}
@@ -100,37 +99,30 @@ def _opened(given: Fields, wrapper: str) -> Fields:
 
 
 def _options(given: Fields) -> Fields:
-    options = _picked(given, NAMES)
+    options = _picked(given, NAMES) | _about_calls(given)
+    if options.get("grammar") == "":  # as llama.cpp's clients say that there is none
+        del options["grammar"]
     for synonym, name in _SYNONYMS.items():
         if synonym in given:
             _add(options, name, given[synonym], synonym)
-    if "response_format" in given and (schema := _schema(given["response_format"])) is not None:
+    if "response_format" in given and (schema := schema_of(given["response_format"])) is not None:
         _add(options, "schema", schema, "response_format")
     if "stop_token_ids" in given:
         options["stop"] = [*_listed(options.get("stop", [])), *_listed(given["stop_token_ids"])]
     return {name: _with_integers(value) for name, value in options.items()}
 
 
-def _schema(format: object) -> Any:
-    match format:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-        case {"type": "json_object" | "json_schema", "schema": dict(schema)}:
-            return schema
-        case {"type": "json_object"}:
-            return {"type": "object"}
-    raise ValueError('"response_format" must have the "type" text, json_object, or json_schema with its "schema"')
+def _about_calls(given: Fields) -> dict[str, Any]:
+    """Those that ask for nothing are left out, since a text to continue takes none."""
+    usual = {"tool_choice": ("auto", "none"), "parallel_tool_calls": (True,)}
+    return {name: given[name] for name, idle in usual.items() if name in given and given[name] not in idle}
 
 
 def _variables(given: Fields) -> Fields:
     variables = _picked(given, _VARIABLES)
     for name, value in _without_gaps(_object(given, "chat_template_kwargs")).items():
         _add(variables, name, value, f"chat_template_kwargs.{name}")
-    if (choice := given.get("tool_choice", "auto")) not in ("auto", "none"):
-        raise ValueError(f'"tool_choice" must be "auto" or "none", not {choice!r:.60}')
-    if choice == "none" or variables.get("tools") == []:
+    if given.get("tool_choice") == "none" or variables.get("tools") == []:
         variables.pop("tools", None)
     return variables
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lanewise.engine.deltas import as_message
 from lanewise.engine.model import Outcome
 from lanewise.engine.scheduling.generation import ContextError
 
@@ -22,6 +23,9 @@ def of_reply(outcome: Outcome, logprobs: bool) -> Result:
     prompt, completion = reply.usage.prompt_tokens, reply.usage.completion_tokens
     usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
     details = _by_token(reply.tokens, reply.logprobs) if logprobs else {}
+    message = as_message([*reply.deltas()])
+    if message.keys() & {"reasoning_content", "tool_calls"}:
+        details["assistant_message"] = message
     return Result({"text": text, "finish_reason": reply.finish_reason, "usage": usage, **details}, error)
 
 

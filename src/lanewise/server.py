@@ -1,0 +1,5 @@
+"""Models behind HTTP, as an ASGI app."""
+
+from lanewise.integrations.server import create_app
+
+__all__ = ["create_app"]
