@@ -20,7 +20,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """With a key, any host may call. With none, only this machine may, and by a name that no one else can point here."""
+    """With a key, any host may call. With none, only this machine may, by a name that no one else can point here."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str]) -> None:
         self._app, self._key, self._origins = app, api_key, origins

@@ -34,8 +34,10 @@ class Job:
         """A model whose template has no say in its reasoning has no effort to set."""
         if taken := sorted(self.variables.keys() & _NOT_VARIABLES):
             raise ValueError(f"{taken[0]} is not a variable of the chat template")
-        effort, read = self.reasoning_effort, model.tokenizer.template_variables(bool(self.options.get("tools")))
-        switches = {"reasoning_effort": effort, "enable_thinking": effort not in _NO_REASONING} if effort else {}
+        if not (effort := self.reasoning_effort):
+            return dict(self.variables)
+        read = model.tokenizer.template_variables(bool(self.options.get("tools")))
+        switches = {"reasoning_effort": effort, "enable_thinking": effort not in _NO_REASONING}
         return {name: value for name, value in switches.items() if name in read} | dict(self.variables)
 
 
