@@ -111,13 +111,26 @@ def test_an_outcome_is_a_pair_that_has_its_reply(model):
     assert pickle.loads(pickle.dumps(good)) == good
 
 
-def test_awaited_replies_do_not_queue_for_threads(model):
-    """More wait than asyncio has threads, while a pass is held up."""
-    everyone, wait = threading.Barrier(40, timeout=60), model._scheduler.run_until
-    model._scheduler.run_until = lambda is_ready: (everyone.wait(), wait(is_ready))
-    replies = [model.generate([token], max_tokens=1, logit_bias={tiny.TOKENS.index("a"): 99}) for token in range(40)]
+def test_any_number_of_awaited_replies_take_one_thread(model, monkeypatch):
+    threads = set()
+    monkeypatch.setattr(model._scheduler.network, "check_weights", lambda: threads.add(threading.active_count()))
+    replies = [model.generate([token], max_tokens=3, logit_bias={tiny.TOKENS.index("a"): 99}) for token in range(40)]
 
     async def main():
-        return await asyncio.gather(*map(anext, replies))
+        return await asyncio.gather(*replies)
 
-    assert asyncio.run(main()) == ["a"] * 40
+    before = threading.active_count()
+    assert [reply.text for reply in asyncio.run(main())] == ["aaa"] * 40
+    assert max(threads) <= before + model.threads
+
+
+def test_deltas_make_up_the_message_with_each_tokens_likeliest(model):
+    reply = model.chat(HELLO, max_tokens=20, temperature=1, seed=1, top_logprobs=4, stop="never")
+    deltas = list(reply.deltas())
+    assert "".join(delta.content for delta in deltas) == reply.message["content"] and reply.stop is None
+    logprobs = [each for delta in deltas for each in delta.logprobs]
+    assert [each.token for each in logprobs] == reply.tokens
+    logits = model.logits(model.tokenize_chat(HELLO) + reply.tokens)[-len(logprobs) - 1 : -1].astype(np.float64)
+    exact = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    for row, top in zip(exact, reply.top_logprobs, strict=True):
+        assert [*top] == np.argsort(-row)[:4].tolist() and np.allclose([*top.values()], row[[*top]], atol=1e-5)

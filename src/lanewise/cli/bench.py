@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import numpy as np
 
 from lanewise.cli.bench_model import bench_model
+from lanewise.cli.bench_server import bench_server
 from lanewise.cli.chart import Chart
 from lanewise.cli.options import Count, Flag, Repeatable, Rounds, parse_shape
 from lanewise.cli.terminal import console, print_json, print_table, progress_bar
@@ -35,16 +36,17 @@ def bench(
     rounds: Rounds = 3,
     plot: Path | None = None,
     end_to_end: Flag = False,
+    server: Flag = False,
     depth: Count | None = None,
     threads: Count | None = None,
     json: Flag = False,
 ) -> None:
-    """Time `linear` on one pinned thread, by format and token count; or with --end-to-end, a whole model.
+    """Time `linear` on one pinned thread, by format and token count; or a whole model, or its server.
 
     Args:
         file: A .gguf file whose own matrices are timed. Without it, random ones are.
         peer: A folder with a built libggml, from llama.cpp or ik_llama.cpp, to time in the same run. Repeatable.
-            With --end-to-end, the folder with its llama-bench.
+            With --end-to-end, the folder with its llama-bench, and with --server, its llama-server.
         format: Only this format. Repeatable.
         tokens: A token count. Repeatable.
         layout: Only this layout.
@@ -54,10 +56,15 @@ def bench(
         rounds: How many turns each side has: at least 3.
         plot: Also write a chart to this .svg or .png file. It needs matplotlib.
         end_to_end: Time the model FILE on a prompt of 512 tokens, and generating 64.
+        server: Time `lanewise serve FILE` under many conversations at once.
         depth: With --end-to-end, time a prompt of this many tokens, and generating after it.
-        threads: With --end-to-end, how many each side uses. By default, the usable cores.
+        threads: With --end-to-end or --server, how many each side uses. By default, the usable cores.
         json: Print JSON, for scripts.
     """
+    if server:
+        if file is None or end_to_end or depth or target or plot:
+            raise ValueError("--server needs a model, and takes none of --end-to-end, --depth, --target and --plot")
+        return bench_server(str(file), peer, threads, rounds, json)
     if end_to_end:
         if file is None:
             raise ValueError("--end-to-end needs a model")

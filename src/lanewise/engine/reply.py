@@ -154,6 +154,11 @@ class Reply:
         return "tool_calls" if reason == "stop" and "tool_calls" in self.message else reason
 
     @property
+    def stop(self) -> str | int | None:
+        """Which of the `stop` strings or tokens ended it, if any did."""
+        return self._ending().stop
+
+    @property
     def usage(self) -> Usage:
         self._ending()
         return self.usage_so_far

@@ -30,16 +30,20 @@ class TextStream:
         stops = checked_stops(stop)
         self._stops = [each for each in stops if isinstance(each, str)]
         self._stop_tokens = {each for each in stops if isinstance(each, int)}
-        self.stopped = False
+        self.stop: str | int | None = None  # the one that it has met
         self._held = ""
         self._reader = tokenizer.reader(special=True)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._utf8.decode(self._reader.read(after))
 
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
+
     def push(self, token: int) -> str:
         """The text that is now safe to show."""
         if token in self._stop_tokens:
-            rest, self.stopped = self.finish(), True
+            rest, self.stop = self.finish(), token
             return rest
         return self._release(self._utf8.decode(self._reader.read([token])))
 
@@ -57,8 +61,9 @@ class TextStream:
         text = self._held + new
         # The stop that ends first wins, so the result does not depend on how the text is split into tokens.
         if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stop, self._held = text[start:end], ""
+            return text[:start]
         safe = min(_start_of_unfinished(stop, text) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]

@@ -50,6 +50,7 @@ class Ending(NamedTuple):
     text: str  # that was held back
     reason: FinishReason | None  # a failure has none
     error: Exception | None = None
+    stop: str | int | None = None  # which of the options' it met
 
 
 class Drawing(Request):
@@ -169,7 +170,7 @@ class Generation(Drawing):
             return
         event = Generated(self._follow(token), token, log_probability, top)
         if token in self._ends or self._stream.stopped or (self._masks and self._masks.constraint.is_complete):
-            self._end(event, Ending(self._stream.finish(), "stop"))
+            self._end(event, Ending(self._stream.finish(), "stop", stop=self._stream.stop))
         elif len(self.tokens) >= self._most:
             self._end(event, Ending(self._stream.finish(), "length"))
         elif len(self.tokens) > self._context:

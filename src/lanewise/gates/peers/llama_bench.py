@@ -8,6 +8,9 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+# Our weights are in huge pages, so a peer reads its own, unmapped, into memory that malloc treats likewise.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
 
 class Task(NamedTuple):
     """A prompt into an empty context; or tokens generated after `depth` others."""
@@ -35,11 +38,9 @@ class LlamaBench:
             test = f"-p 0 -n 0 -gp {task.depth},{task.tokens}"
         else:
             test = f"-p 0 -n {task.tokens}" + f" -d {task.depth}" * bool(task.depth)
-        # Our weights are in huge pages, so have the peer read its own into memory that malloc treats likewise.
         unmapped = "-mmp 0" if self._is_ik else "-lm none"
         options = f"-t {threads} -r 1 -o json {unmapped} {test} {setting}".split()
-        environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-        done = subprocess.run([self._program, "-m", model, *options], capture_output=True, env=environment)
+        done = subprocess.run([self._program, "-m", model, *options], capture_output=True, env=os.environ | HUGE_PAGES)
         if done.returncode:
             raise ValueError(f"{self._program} failed: {done.stderr.decode(errors='replace')[-300:]}")
         return float(json.loads(done.stdout[done.stdout.index(b"[\n") :])[0]["avg_ts"])
