@@ -7,10 +7,14 @@ from typing import Any
 
 from lanewise.files.errors import ModelFileError
 from lanewise.text.chat import ChatTemplate
-from lanewise.text.fitting import CALL, RESULT, SYSTEM, USER, Fitter
+from lanewise.text.fitting import CALL, RESULT, SYSTEM, USER, Fitter, completed_tool
 from lanewise.text.harmony import CHANNEL, with_channels_apart
-from lanewise.text.messages import REASONING_FIELDS, Message, standardise
+from lanewise.text.messages import REASONING_FIELDS, Message, as_text, standardise
 from lanewise.text.quoting import CUT, Quoter
+from lanewise.text.replies.style import find_style
+from lanewise.text.replies.syntaxes import PHI
+from lanewise.text.replies.writing import describe_tools
+from lanewise.text.reshaping import calls_as_text, with_instruction
 from lanewise.text.sandbox import sharing_time
 
 
@@ -27,6 +31,7 @@ class Prompter:
         self._has_channels = any(CHANNEL in string for string in self._template.strings)
         with sharing_time():
             self._fitter = Fitter(self._template, self._constants)
+            self.style = find_style(source, self._sample)
             # A reply may have control tokens of its own, but none with which it could speak for someone else.
             framing = self._controls_in([SYSTEM, USER])
             framing |= self._controls_in([USER, CALL, RESULT]) - self._controls_in([USER, CALL])
@@ -46,8 +51,12 @@ class Prompter:
         if self._has_channels:
             messages = standardise([*map(with_channels_apart, messages)], self._template.strings)
         messages = [*map(self._quoted, messages)]
+        if "tools" in variables and "tools" not in self._template.variables:
+            messages = self._with_tools(messages, variables.pop("tools"))
         if continued:
             messages[-1] = _with_cut(messages[-1], continued)
+        if self.style.lacks_calls:
+            messages = [*calls_as_text(messages, self.style.syntax)]
         text = self._template.render(self._fitter.fit(messages, variables), clock)
         if continued:
             return _up_to_cut(text, continued)
@@ -63,13 +72,33 @@ class Prompter:
                 raise TypeError(f"{name} must be a list of dicts")
             if listed:
                 checked[name] = listed
-        if unread := [name for name in checked if name not in self._template.variables]:
+        if unread := [name for name in checked if name not in self._template.variables | {"tools"}]:
             known = self._template.variables - {"messages", "add_generation_prompt", "bos_token", "eos_token"}
             raise UnknownOptionError(
                 f"unknown option {unread[0]!r}: this model's chat template never reads it. "
                 f"Its variables are: {', '.join(sorted(known)) or 'none':.300}"
             )
         return checked
+
+    def _with_tools(self, messages: list[Message], tools: list[Message]) -> list[Message]:
+        """For a template that never reads `tools`."""
+        functions = [completed_tool(tool)["function"] for tool in tools]
+        if self.style.syntax is not PHI:
+            return with_instruction(messages, describe_tools(self.style.syntax, functions))
+        first, *rest = with_instruction(messages, "")
+        return [first | {"tools": as_text(functions)}, *rest]  # where Phi-4-mini's looks for them
+
+    def _sample(self, messages: list[Message], opens_reply: bool) -> str:
+        """Some templates take no conversation without tools."""
+        for tools in None, [completed_tool({"name": "find"})]:
+            try:
+                variables = {"tools": tools, "add_generation_prompt": opens_reply}
+                return self._template.render(self._fitter.fit(messages, variables))
+            except ModelFileError:
+                raise
+            except ValueError:
+                continue
+        return ""
 
     def _quoted(self, message: Message) -> Message:
         own = ("content", *REASONING_FIELDS) if message["role"] == "assistant" else ()

@@ -79,7 +79,7 @@ class Fitter:
 
     def _usual_shape(self) -> Shape:
         """What holds for every conversation."""
-        tools = {**self._constants, "tools": [_completed({"name": "find"})]}
+        tools = {**self._constants, "tools": [completed_tool({"name": "find"})]}
         styles = [Shape(arguments_as_text=text, null_content=null) for text, null in product((False, True), repeat=2)]
         # Some print "None" for content that is null, and some write a whole turn for content that is empty.
         shape = min(
@@ -191,17 +191,17 @@ def _with_arguments(call: Message, arguments: Any) -> Message:
 
 
 def _tool_names(tools: list[Message] | None) -> dict[str, str]:
-    names = (_completed(tool)["function"].get("name") for tool in tools or ())
+    names = (completed_tool(tool)["function"].get("name") for tool in tools or ())
     return {name: f"the tool {name!r:.40}" for name in names if isinstance(name, str) and name.isidentifier()}
 
 
 def _forms_of(tools: list[Message] | None) -> Iterator[list[Message] | None]:
     yield tools
-    if (completed := [*map(_completed, tools or ())]) != tools:
+    if (completed := [*map(completed_tool, tools or ())]) != tools:
         yield completed
 
 
-def _completed(tool: Message) -> Message:
+def completed_tool(tool: Message) -> Message:
     """With all that OpenAI's API lets a client leave out, and that templates count on."""
     function = tool["function"] if isinstance(tool.get("function"), dict) else tool
     function = {key: value for key, value in function.items() if key != "type" and value is not None}

@@ -5,11 +5,20 @@ from hashlib import sha256
 from itertools import groupby, pairwise, takewhile
 
 from lanewise.text.messages import REASONING_FIELDS, Message, as_text
+from lanewise.text.replies.syntaxes import GENERIC, Syntax
+from lanewise.text.replies.writing import write_calls
 
 Step = Callable[[list[Message]], Iterable[Message]]
 
 _INSTRUCTING = "system", "developer"
 _RESULTS = "tool", "ipython", "function"
+
+
+def with_instruction(messages: list[Message], text: str) -> list[Message]:
+    """The text goes at the end of the opening system message, which is added if there is none."""
+    first, *rest = messages
+    added = {"role": "system", "content": text}
+    return [_joined([first, added]), *rest] if first["role"] in _INSTRUCTING else [added, *messages]
 
 
 def results_as_json(messages: list[Message]) -> Iterator[Message]:
@@ -80,12 +89,12 @@ def text_before_calls(messages: list[Message]) -> Iterator[Message]:
         yield message
 
 
-def calls_as_text(messages: list[Message]) -> Iterator[Message]:
+def calls_as_text(messages: list[Message], syntax: Syntax = GENERIC) -> Iterator[Message]:
     for message in messages:
         if "tool_calls" in message:
             message = dict(message)
-            lines = [message["content"], *(as_text(call["function"]) for call in message.pop("tool_calls"))]
-            message["content"] = "\n".join(filter(None, lines))
+            calls = write_calls(syntax, [call["function"] for call in message.pop("tool_calls")])
+            message["content"] = syntax.margin.join(filter(None, [message["content"], calls]))
         yield message
 
 

@@ -10,7 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from lanewise.text.failures import BlameFile
 from lanewise.text.framing import Frame, Pair
+from lanewise.text.infill import Infill
 from lanewise.text.quoting import MARKS, OWED_SPACE, Quoter, escape
+from lanewise.text.replies.form import ReplyForm
+from lanewise.text.replies.lark import Alphabet
+from lanewise.text.replies.offer import checked_offer
+from lanewise.text.replies.style import PLAIN_STYLE, Style
 from lanewise.text.templates import Templates
 from lanewise.text.vocabulary import Reader, Vocabulary
 
@@ -21,6 +26,7 @@ if TYPE_CHECKING:
 
 _CHARACTERS_TO_TRY = 2  # for each token that is wanted
 _MARGIN = 256  # tokens; cutting a text short changes only the last few
+_LEAD = "\x02"  # it merges with nothing, and takes the space that SentencePiece puts in front of a text
 _WHITESPACE = re.compile(r"\s+")
 
 
@@ -55,6 +61,7 @@ class Tokenizer:
         self._frame, self._templates = frame, templates
 
         controls = [vocabulary.spell(token) or "" for token in sorted(vocabulary.controls)]
+        self._alphabet = Alphabet(dict(zip(controls, sorted(vocabulary.controls), strict=True)), grammar.GAP)
         self._quoter = quoter = Quoter(controls)
         ends = {spelling for token in self.stops if token < self.size and (spelling := vocabulary.spell(token))}
         prompter = partial(conversation.Prompter, named_tokens=named_tokens, quoter=quoter, ends=ends)
@@ -158,6 +165,28 @@ class Tokenizer:
         text = prompter.prompt(messages, variables, opens_reply, continued if continue_final_message else None, clock)
         return self._with_one_bos(self._first_tokens(text, self._spaced, most), self.adds_bos)[:most]
 
+    def encode_infill(self, prefix: str, suffix: str, most: int | None = None) -> tuple[list[int], frozenset[int]]:
+        """A prompt for the text between the two, and the tokens that end that text. `most` is as for `encode`."""
+        infill = Infill(self._backend.token_to_id)
+        before = self._bare(prefix, most) if infill.spaces_prefix else self._unspaced(prefix, most)
+        tokens = self._frame.head + infill.frame(before, self._unspaced(suffix, most))
+        return tokens[:most], self.stops | infill.stops
+
+    def reply_form(
+        self,
+        prompt_tokens: Sequence[int],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template: str | None = None,
+    ) -> ReplyForm:
+        """The parser and the grammar for the reply to a prompt from `encode_chat`. The options are OpenAI's."""
+        offer = checked_offer(tools, tool_choice, parallel_tool_calls)
+        style = PLAIN_STYLE
+        if self.has_chat_template or chat_template is not None:
+            style = self._prompter(self._templates.source(chat_template, bool(tools))).style
+        return ReplyForm(style, style.stage(self._reply_so_far(prompt_tokens, style)), offer, self._alphabet)
+
     def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
         """Control tokens are left out, unless `special`. Bytes that are not UTF-8 become U+FFFD."""
         return self.reader(special=special).read(map(index, tokens)).decode(errors="replace")
@@ -180,7 +209,31 @@ class Tokenizer:
         """SentencePiece models are trained with one space after a control token, written or not."""
         return self._quoter.owe_spaces(text) if self._doubles_space else text
 
-    def _bare(self, text: str, most: int) -> list[int]:
+    def _reply_so_far(self, prompt: Sequence[int], style: Style) -> str:
+        if style.thinking is None:
+            return ""  # only reasoning depends on it
+        role = self._last_turn(_split(self._backend, style.header), style)
+        turn = self._last_turn(prompt, style)
+        if turn.startswith(role):
+            return turn.removeprefix(role)
+        return turn.rpartition(role)[2] if role.strip() else turn  # the turns are framed by plain text
+
+    def _last_turn(self, tokens: Sequence[int], style: Style) -> str:
+        """The text after the last control token that frames a turn."""
+        for position in reversed(range(len(tokens))):
+            token = tokens[position]
+            if token in self._vocabulary.controls and not style.is_within_reply(self._vocabulary.spell(token) or ""):
+                return self.decode(tokens[position + 1 :], special=True)
+        return self.decode(tokens, special=True)
+
+    def _unspaced(self, text: str, most: int | None) -> list[int]:
+        """Without the space that SentencePiece would put in front."""
+        _check_text(text)
+        lead = _LEAD if self._space_first else ""
+        skipped = len(self._bare(lead, None))
+        return self._bare(lead + text, None if most is None else most + skipped)[skipped:]
+
+    def _bare(self, text: str, most: int | None) -> list[int]:
         return self.encode(text, bos=False, eos=False, most=most)
 
     def _first_tokens(self, text: str, protect: Callable[[str], str], most: int | None) -> list[int]:

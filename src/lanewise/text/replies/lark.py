@@ -1,0 +1,75 @@
+"""Writes the rules of a grammar in llguidance's Lark."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lanewise.text.failures import SchemaError
+
+ANY_TEXT = "/(?s:.*)/"
+# llguidance's lexer never goes back, so alternatives that start alike must be cut at the same places.
+_LEXEME = re.compile(r"""<[^<>\s]+>|\[[A-Z_/]+\]|"\w*"|\s+|\w+|.""", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Alphabet:
+    controls: Mapping[str, int]  # by their spellings
+    gap: str  # a regular expression for a bounded run of whitespace
+
+
+class Rules:
+    """Each method returns an expression, and keeps the rules that it refers to."""
+
+    def __init__(self, alphabet: Alphabet) -> None:
+        self._alphabet = alphabet
+        self._names: dict[str, str] = {}
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())])
+
+    def rule(self, *sequence: str) -> str:
+        return self._named("rule", " ".join(filter(None, sequence)) or '""')
+
+    def choice(self, options: Iterable[str]) -> str:
+        return self.rule(" | ".join(options))
+
+    def marker(self, text: str) -> str:
+        """Its control tokens are those tokens."""
+        return " ".join(self._control(lexeme) or quoted(lexeme) for lexeme in _LEXEME.findall(text))
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        options = {"x-guidance": {"whitespace_pattern": self._alphabet.gap}}
+        try:
+            return self.rule("%json " + json.dumps({**schema, **options}, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise SchemaError(f"a tool's parameters are not JSON: {error}") from None
+
+    def text_until(self, closing: str, text: str = ANY_TEXT, padding: str = "", without: Sequence[str] = ()) -> str:
+        """Text, padding and the closing marker. The parser sees no tokens, so the text may not even spell that marker."""
+        banned = " | ".join(map(quoted, (closing, *without)))
+        body = f"(({text}) & ~({ANY_TEXT} ({banned}) {ANY_TEXT}))"
+        if control := self._control(closing):
+            return f"{self._named('TEXT', f'{body} {quoted(padding)}')} {control}"
+        return self._named("TEXT", f"{body} {quoted(padding + closing)}")
+
+    def members(self, members: Sequence[tuple[str, bool]], separator: str) -> str:
+        """Expressions in their order, each with whether it is required."""
+        first = later = '""'  # the remaining members: before any has been written, and after one has
+        for member, is_required in reversed(members):
+            as_first, as_later = self.rule(member, later), self.rule(separator, member, later)
+            first = as_first if is_required else self.choice([as_first, first])
+            later = as_later if is_required else self.choice([as_later, later])
+        return first
+
+    def _control(self, spelling: str) -> str | None:
+        token = self._alphabet.controls.get(spelling)
+        return None if token is None else f"<[{token}]>"
+
+    def _named(self, kind: str, body: str) -> str:
+        return self._names.setdefault(body, f"{kind}_{len(self._names)}")
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
