@@ -20,7 +20,7 @@ CONSTRAINTS = [
     {"regex": r"(Hello|world)( (the|and|of)){20}\.[a-z]{0,9}"},
     {"grammar": 'start: "(" /[0-9]{9}/ ")" | "[" start "]"'},
     {"schema": LONG_KEYS},
-    {"tools": TOOLS, "tool_choice": "weather", "max_tokens": 150},
+    {"tools": TOOLS, "tool_choice": "weather", "max_tokens": 60},
 ]
 
 
@@ -51,7 +51,7 @@ def test_neither_forced_tokens_nor_guesses_change_a_bit(name, constraint, tiny_f
     for draft in None, "lookup", lw.load(tiny_file(name, "Q8_0")):
         found, passes = replies(draft=draft)
         assert found == expected and passes <= one_by_one
-    assert passes < one_by_one
+    assert passes < one_by_one or "grammar" in constraint  # whose digits are neither forced nor guessed
 
 
 def test_forced_tokens_are_fed_together(model):

@@ -15,6 +15,8 @@ from serving import serving
 
 import lanewise as lw
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # as the SDK has completions
+
 HELLO = [{"role": "user", "content": "Hello"}]
 DRAWN = {"temperature": 1.0, "seed": 5, "max_tokens": 30}
 WEATHER = {

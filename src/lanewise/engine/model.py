@@ -259,7 +259,7 @@ class Model:
                 requests.append(self._generation(draft, prompt, options))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"prompt {index}: {error}") from None
-        outcomes = [tuple(self._outcome(each)) for each in in_order(self._scheduler, requests, batch)]
+        outcomes = [(text, error) for text, error in map(self._outcome, in_order(self._scheduler, requests, batch))]
         for index, (_, failure) in enumerate(outcomes):
             if failure:
                 raise with_texts(type(failure)(f"prompt {index}: {failure}"), [text for text, _ in outcomes])

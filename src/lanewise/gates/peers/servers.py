@@ -31,6 +31,7 @@ class Turn(NamedTuple):
 
 
 class Server(NamedTuple):
+    process: int
     port: int
     key: str
 
@@ -38,7 +39,8 @@ class Server(NamedTuple):
         """Streamed."""
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
-        start, first, pieces, usage = time.perf_counter(), 0.0, [], {}
+        start, first = time.perf_counter(), 0.0
+        pieces, usage = list[str](), dict[str, Any]()
         with closing(http.client.HTTPConnection(_HOST, self.port)) as connection:
             connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
             if (response := connection.getresponse()).status != 200:
@@ -72,10 +74,11 @@ def llama_command(folder: Path, model: str, threads: int, slots: int, setting: s
 @contextmanager
 def running(command: Sequence[str]) -> Iterator[Server]:
     with socket.create_server((_HOST, 0)) as spare:
-        server = Server(spare.getsockname()[1], secrets.token_hex())
-    environment = os.environ | HUGE_PAGES | dict.fromkeys(("LANEWISE_API_KEY", "LLAMA_API_KEY"), server.key)
+        port, key = spare.getsockname()[1], secrets.token_hex()
+    environment = os.environ | HUGE_PAGES | dict.fromkeys(("LANEWISE_API_KEY", "LLAMA_API_KEY"), key)
     with TemporaryFile() as log:
-        process = subprocess.Popen([*command, "--port", str(server.port)], stdout=log, stderr=log, env=environment)
+        process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log, env=environment)
+        server = Server(process.pid, port, key)
         try:
             deadline = time.monotonic() + _SECONDS_TO_LOAD
             while not server.is_ready():
