@@ -59,10 +59,11 @@ def prompts(monkeypatch):
     """The text of each prompt that is answered."""
     seen, generate = [], Model.generate
 
-    def spy(self, tokens, **options):
-        if tokens != [0]:  # by which `chat` checks its options
-            seen.append(self.detokenize(tokens, special=True))
-        return generate(self, tokens, **options)
+    def spy(self, prompt, **options):
+        reply = generate(self, prompt, **options)
+        if prompt != [0]:  # by which `chat` checks its options
+            seen.append(self.detokenize(reply._request.tokens, special=True))
+        return reply
 
     monkeypatch.setattr(Model, "generate", spy)
     return seen

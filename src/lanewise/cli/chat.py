@@ -44,12 +44,13 @@ def chat(
         draft: "lookup", or a smaller model, to guess tokens ahead. It changes the speed, and never the text.
     """
     variables = template_variables(var)
-    keywords = variables | tools.keywords
+    options = vars(sampling.options())
     loaded, guesser = loading.load_with_draft(model, draft)
-    generate: _Generate = partial(loaded.generate, draft=guesser, **vars(sampling.options()), **keywords)
+    generate: _Generate = partial(loaded.generate, draft=guesser, **options, **variables, **tools.keywords)
     conversation = Conversation(loaded, system, variables | {"tools": tools.tools}, sampling.max_tokens)
-    # This refuses a model with no template, and bad options, before anything is typed.
-    generate(conversation.prompt(conversation.message(""))[0]).cancel()
+    # These refuse a model with no template, and bad options or tools, before anything is typed.
+    blank, _ = conversation.prompt(conversation.message(""))
+    (generate(blank) if tools.keywords else loaded.generate([0], draft=guesser, **options)).cancel()
 
     is_typed = sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty())
     for message in map(str.strip, _typed() if is_typed else _piped()):
