@@ -117,7 +117,7 @@ def outcome(tokenizer, source, messages, tools):
     try:
         tokens = tokenizer.encode_chat(messages, chat_template=source, tools=tools, add_generation_prompt=opens_reply)
     except ValueError as error:
-        return "has no use for tools" if "'tools'" in str(error) else f"FAILS: {error}"
+        return f"FAILS: {error}"
     text = tokenizer.decode(tokens, special=True)
     if found := faults(text, messages, tools, source):
         return f"FAILS: {found[0]}"

@@ -70,11 +70,12 @@ MARKERS = [
     *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_call|>", "<|/tool_call|>"),
     *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]", BEGIN, SEP, END, ALL_BEGIN, ALL_END),
     *("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|tool_call_start|>", "<|tool_call_end|>"),
-    *("<|end|>", "<|return|>", "<|call|>", "</parameter>"),
+    *("<|end|>", "<|return|>", "<|call|>"),
 ]
 
 
 def tokenizer_with(controls=(), words=()):
+    words = [*words, "\n</parameter>"]  # or a random walk would never end a value
     tokens = [*LETTERS, "<|turn|>", "<|im_end|>", *controls, *words]
     types = [NORMAL] * len(LETTERS) + [CONTROL] * (2 + len(controls)) + [4] * len(words)
     return byte_level(tokens=tokens, token_type=types, merges=[], eos_token_id=len(LETTERS) + 1)
@@ -131,6 +132,13 @@ def test_a_template_picks_its_syntax(family):
 
 
 REPLIES = [
+    ("GLM", "</think><tool_call>sky<arg_key>town</arg_key><arg_value>Oslo</tool_call>", [OSLO]),
+    (
+        "QWEN_XML",
+        "</think><function=sky>\n<parameter=town>\nOslo\n<parameter=days>\n3\n</function>\n</tool_call>",
+        [Call("sky", '{"town": "Oslo", "days": 3}')],
+    ),
+    ("MISTRAL", "So[TOOL_CALLS]", [Content("So")]),
     (
         "HERMES",
         f"<think>\nHm\n</think>\n\nWait\n{HERMES_OSLO}\n{HERMES_OSLO}\n",
@@ -279,7 +287,7 @@ def test_a_reply_is_the_answer_or_calls(family):
     form = form_of(family)
     assert form.grammar(False) is None
     schema = {"properties": {"n": COUNT}, "type": "object", "required": ["n"], "additionalProperties": False}
-    grammars = [{"lark_grammar": form.grammar(True)}, {"name": "answer", **answer_grammar(schema, None, None)}]
+    grammars = [{"lark_grammar": form.grammar(True)}, answer_grammar(schema, None, None) | {"name": "answer"}]
     rng, kinds = random.Random(1), set()
     for _ in range(200):
         last = parsed(form, walk(WITH_CONTROLS, grammars, rng))[-1]
@@ -332,6 +340,11 @@ def test_calls_go_back_as_written_through_a_template_that_writes_none(family, te
     calls = [{"id": "1", "type": "function", "function": vars(call)} for call in parsed(form_of(family), text)]
     messages = [ASK, {"role": "assistant", "content": None, "tool_calls": calls}, {"role": "tool", "content": "rain"}]
     assert f"assistant:{text}<|turn|>tool:rain" in prompt_text(TEMPLATES[family], messages, tools=TOOLS)
+
+
+def test_reasoning_goes_back_as_written_through_a_template_with_no_field_for_it():
+    messages = [ASK, {"role": "assistant", "content": "So", "reasoning_content": "Hm"}, ASK]
+    assert "assistant:<think>\nHm\n</think>\n\nSo" in prompt_text(TEMPLATES["HERMES"], messages)
 
 
 def test_a_template_that_never_reads_tools_gets_them_in_the_system_message():

@@ -8,13 +8,13 @@ from typing import Any
 from lanewise.files.errors import ModelFileError
 from lanewise.text.chat import ChatTemplate
 from lanewise.text.fitting import CALL, RESULT, SYSTEM, USER, Fitter, completed_tool
-from lanewise.text.harmony import CHANNEL, with_channels_apart
+from lanewise.text.harmony import with_channels_apart
 from lanewise.text.messages import REASONING_FIELDS, Message, as_text, standardise
 from lanewise.text.quoting import CUT, Quoter
 from lanewise.text.replies.style import find_style
-from lanewise.text.replies.syntaxes import PHI
+from lanewise.text.replies.syntaxes import CHANNEL, PHI
 from lanewise.text.replies.writing import describe_tools
-from lanewise.text.reshaping import calls_as_text, with_instruction
+from lanewise.text.reshaping import calls_as_text, reasoning_as_text, with_instruction
 from lanewise.text.sandbox import sharing_time
 
 
@@ -55,6 +55,8 @@ class Prompter:
             messages = self._with_tools(messages, variables.pop("tools"))
         if continued:
             messages[-1] = _with_cut(messages[-1], continued)
+        elif self.style.lacks_reasoning and self.style.thinking:
+            messages = [*reasoning_as_text(messages, self.style.thinking)]
         if self.style.lacks_calls:
             messages = [*calls_as_text(messages, self.style.syntax)]
         text = self._template.render(self._fitter.fit(messages, variables), clock)

@@ -3,10 +3,8 @@
 import re
 
 from lanewise.text.messages import Message
+from lanewise.text.replies.syntaxes import CHANNEL, END, MESSAGE, START
 
-CHANNEL = "<|channel|>"
-
-_NEXT = "<|end|><|start|>assistant"
 _OPENING = re.compile(r"( to=[\w.-]+)?<\|channel\|>")
 _FUNCTION = re.compile(r"to=functions\.([\w.-]+)")
 
@@ -16,8 +14,8 @@ def with_channels_apart(message: Message) -> Message:
     if message["role"] != "assistant" or not _OPENING.match(message["content"]):
         return message
     thoughts, texts, calls = [], [], []
-    for part in message["content"].removesuffix("<|end|>").split(_NEXT):
-        header, _, body = part.partition("<|message|>")
+    for part in message["content"].removesuffix(END).split(END + START):
+        header, _, body = part.partition(MESSAGE)
         if function := _FUNCTION.search(header):
             calls.append({"name": function[1], "arguments": body})
         elif f"{CHANNEL}analysis" in header:

@@ -5,7 +5,7 @@ from hashlib import sha256
 from itertools import groupby, pairwise, takewhile
 
 from lanewise.text.messages import REASONING_FIELDS, Message, as_text
-from lanewise.text.replies.syntaxes import GENERIC, Syntax
+from lanewise.text.replies.syntaxes import GENERIC, Syntax, Thinking
 from lanewise.text.replies.writing import write_calls
 
 Step = Callable[[list[Message]], Iterable[Message]]
@@ -95,6 +95,16 @@ def calls_as_text(messages: list[Message], syntax: Syntax = GENERIC) -> Iterator
             message = dict(message)
             calls = write_calls(syntax, [call["function"] for call in message.pop("tool_calls")])
             message["content"] = syntax.margin.join(filter(None, [message["content"], calls]))
+        yield message
+
+
+def reasoning_as_text(messages: list[Message], thinking: Thinking) -> Iterator[Message]:
+    """As the model wrote it, for a template that looks for it there."""
+    before = thinking.opening + thinking.after_opening
+    after = thinking.before_closing + thinking.closing + thinking.after_closing
+    for message in messages:
+        if message["role"] == "assistant" and (thought := message.get("reasoning_content")):
+            message = message | {"content": before + as_text(thought) + after + message["content"]}
         yield message
 
 

@@ -90,8 +90,8 @@ class Calls:
         match syntax.arguments:
             case Tags() as tags:
                 root = self._offer.schemas[name]
-                ending = words_of(syntax.after_arguments + syntax.closing)[0]
-                arguments = yield from _Parameters(cursor, tags, ending).read(Schema(root, root))
+                ending = syntax.after_arguments + syntax.closing
+                arguments = yield from _Parameters(cursor, tags, ending, Schema(root, root)).read()
             case Arguments.PYTHON:
                 arguments = yield from self._values.keywords()
             case Arguments.GEMMA:
@@ -102,20 +102,22 @@ class Calls:
 
 
 class _Parameters:
-    """XML-like parameters, up to the tag `ending`."""
+    """XML-like parameters, up to `ending`, which closes the call."""
 
-    def __init__(self, cursor: Cursor, tags: Tags, ending: str) -> None:
-        self._cursor, self._tags, self._ending = cursor, tags, ending
+    def __init__(self, cursor: Cursor, tags: Tags, ending: str, schema: Schema) -> None:
+        self._cursor, self._tags, self._schema = cursor, tags, schema
         self._closing = tags.after_value.strip()
+        self._ending = tags.padding + ending
+        self._followers = tags.before_key, words_of(ending)[0]
+        self._members: dict[str, str] = {}
 
-    def read(self, schema: Schema) -> Reading[str]:
-        members = {}
+    def read(self) -> Reading[str]:
         while (yield from self._cursor.take_after_space(self._tags.before_key)):
             key = (yield from self._cursor.run(BARE_KEY)).strip()
             yield from self._cursor.expect(self._tags.after_key)
             yield from self._cursor.take_start(self._tags.padding)
-            members[key] = yield from self._value(schema.member(key))
-        return as_object(members)
+            self._members[key] = yield from self._value(self._schema.member(key))
+        return as_object(self._members)
 
     def _value(self, schema: Schema) -> Reading[str]:
         start = self._cursor.mark()
@@ -132,20 +134,33 @@ class _Parameters:
         with suppress(MismatchError):
             value = yield from Values(self._cursor, _IN_TAGS).value()
             yield from self._cursor.run(WHITESPACE)
-            if (yield from self._cursor.peek(self._closing)):
+            if (yield from self._cursor.peek(self._closing, *self._followers)):
                 return value
         return None
 
     def _text(self, start: int) -> Reading[str]:
         """Nothing is escaped in it, so a closing tag ends it only if the call goes on from there."""
-        cursor = self._cursor
-        while (yield from cursor.until(self._closing)):
+        cursor, tags = self._cursor, self._tags
+        while found := (yield from cursor.until(self._closing, tags.padding + tags.before_key, self._ending)):
             end = cursor.mark()
-            yield from cursor.take(self._closing)
-            yield from cursor.run(WHITESPACE)
-            if (yield from cursor.peek(self._tags.before_key, self._ending)):
-                return cursor.since(start, end).removesuffix(self._tags.padding)
+            if found != self._closing and (yield from self._lacks_closing()):
+                return cursor.since(start)
+            yield from cursor.take(found)
+            if found == self._closing:
+                yield from cursor.run(WHITESPACE)
+                if (yield from cursor.peek(*self._followers)):
+                    return cursor.since(start, end).removesuffix(tags.padding)
         raise MismatchError
+
+    def _lacks_closing(self) -> Reading[bool]:
+        """Models forget that tag. The signs are a parameter that is still to come, or the end of call and reply."""
+        tags = self._tags
+        awaited = [key for key in self._schema.declared() if key not in self._members]
+        if (
+            yield from self._cursor.peek(*(f"{tags.padding}{tags.before_key}{key}{tags.after_key}" for key in awaited))
+        ):
+            return True
+        return (yield from self._cursor.is_all_that_remains(self._ending))
 
 
 def _as_arguments(value: str) -> str:

@@ -8,9 +8,10 @@ from lanewise.text.replies.lark import Alphabet, Rules, quoted
 from lanewise.text.replies.offer import Offer
 from lanewise.text.replies.schemas import BareText, Schema
 from lanewise.text.replies.style import Stage, Style
-from lanewise.text.replies.syntaxes import FINAL, GEMMA_QUOTE, HARMONY, Arguments, Group, Tags
+from lanewise.text.replies.syntaxes import END, FINAL, GEMMA_QUOTE, HARMONY, START, Arguments, Group, Tags
 from lanewise.text.replies.values import BARE_KEY
 
+_COMMA = '"," " "?'
 _DEEPEST = 6  # below this, Gemma's values are JSON, so that a schema may refer to itself
 
 
@@ -18,22 +19,18 @@ class ReplyGrammar:
     def __init__(self, style: Style, offer: Offer, alphabet: Alphabet) -> None:
         self._syntax, self._thinking, self._offer = style.syntax, style.thinking, offer
         self._rules = Rules(alphabet)
-        self._comma = '"," " "?'
 
     def write(self, stage: Stage, has_answer: bool) -> str:
         rules = self._rules
-        endings = [self._calls()] if self._offer.schemas else []
+        is_harmony = self._syntax is HARMONY
+        is_in_message = is_harmony and stage is Stage.CONTENT
+        endings = []
+        if self._offer.schemas:
+            endings.append(rules.rule(rules.marker(END + START) if is_in_message else "", self._calls()))
         if has_answer and not self._offer.is_required:
-            needs_header = self._syntax is HARMONY and stage is not Stage.CONTENT
+            needs_header = is_harmony and not is_in_message
             endings.append(rules.rule(rules.marker(FINAL) if needs_header else "", "@answer"))
-        start = rules.rule(self._reasoning(stage), rules.choice(endings))
-        if self._syntax is HARMONY and stage is Stage.CONTENT and self._offer.is_required:
-            start = rules.rule(self._closing_of_message(), start)
-        return rules.grammar(start)
-
-    def _closing_of_message(self) -> str:
-        assert self._thinking
-        return self._rules.marker(self._thinking.closing + self._thinking.after_closing)
+        return rules.grammar(rules.rule(self._reasoning(stage), rules.choice(endings)))
 
     def _reasoning(self, stage: Stage) -> str:
         rules, thinking = self._rules, self._thinking
@@ -49,7 +46,7 @@ class ReplyGrammar:
         opening, closing, between = map(rules.marker, (syntax.opening, syntax.closing, syntax.between))
         match syntax.group:
             case Group.LIST:
-                return rules.rule(opening, '" "? "["', self._repeated(call, self._comma), '"]"', closing)
+                return rules.rule(opening, '" "? "["', self._repeated(call, _COMMA), '"]"', closing)
             case Group.RUN:
                 return rules.rule(opening, self._repeated(call, between), closing)
             case Group.ONE:
@@ -79,7 +76,7 @@ class ReplyGrammar:
             case Tags():
                 return self._members(schema, self._parameter, "")
             case Arguments.PYTHON:
-                return self._rules.rule('"("', self._members(schema, self._keyword, self._comma), '")"')
+                return self._rules.rule('"("', self._members(schema, self._keyword, _COMMA), '")"')
             case Arguments.GEMMA if _has_bare_keys(schema):
                 return self._gemma_object(schema, 0)
         # A model that is forced to call would make up further arguments, if the schema left it free to.
@@ -106,7 +103,7 @@ class ReplyGrammar:
         closing = tags.after_value.strip()
         if bare := schema.bare_text():
             text = _pattern(bare) + (' | "null"' if bare.may_be_null else "")
-            value = rules.text_until(closing, text, tags.padding)
+            value = rules.text_until(closing, text, tags.padding, without=[tags.before_key])
         else:
             value = rules.rule(self._constant_or_json(schema), rules.marker(tags.padding + closing))
         before, after = rules.marker(tags.before_key), rules.marker(tags.after_key + tags.padding)

@@ -54,6 +54,13 @@ class Cursor:
                 return option
         return None
 
+    def is_all_that_remains(self, text: str) -> Reading[bool]:
+        if not (yield from self.peek(text)):
+            return False
+        while len(self._text) - self._at == len(text) and not self.has_ended:
+            yield
+        return len(self._text) - self._at == len(text)
+
     def take(self, *options: str) -> Reading[str | None]:
         if found := (yield from self.peek(*options)):
             self._advance(self._at + len(found))

@@ -87,11 +87,15 @@ class ReplyParser:
                 return
 
     def _try_calls(self, syntax: Syntax) -> Reading[bool]:
-        """If it fails, what it has read since the last call stays in the cursor."""
+        """If it fails, what it has read since the last call stays in the cursor. A last, lone marker is dropped."""
         try:
             yield from self._calls.read_group(syntax)
         except MismatchError:
-            return False
+            is_mere_marker = (
+                syntax is self._syntaxes[0] and self._cursor.since(0).strip() == syntax.opening.strip() != ""
+            )
+            if not is_mere_marker or not (yield from self._cursor.is_at_end()):
+                return False
         self._cursor.release()
         return True
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from lanewise.text.messages import Message
+from lanewise.text.messages import REASONING_FIELDS, Message
 from lanewise.text.replies import syntaxes
 from lanewise.text.replies.syntaxes import Syntax, Thinking
 from lanewise.text.replies.writing import write_calls
@@ -16,6 +16,7 @@ _QUESTION = {"role": "user", "content": _ASKED}
 _ANSWER = {"role": "assistant", "content": _SAID, "reasoning_content": _THOUGHT, "thinking": _THOUGHT}
 _CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": _ID, "type": "function", "function": _FUNCTION}]}
 _RESULT = {"role": "tool", "content": "A result", "tool_call_id": _ID, "name": "probe"}
+_REASONING_FIELD = re.compile(rf"""[.'"]({"|".join(REASONING_FIELDS)})\b""")
 _INCIDENTAL = re.compile(r"""[\s"']""")
 
 
@@ -30,7 +31,8 @@ class Style:
     syntax: Syntax
     thinking: Thinking | None
     header: str  # all from the end of a user's words to the start of the reply
-    lacks_calls: bool  # the model has a syntax of its own, which its template does not write
+    lacks_calls: bool = False  # the model has a syntax of its own, which its template does not write
+    lacks_reasoning: bool = False  # the template has no field for it
 
     def is_within_reply(self, control: str) -> bool:
         """Whether that control token marks reasoning, and so not the start of a turn."""
@@ -43,7 +45,7 @@ class Style:
         return Stage.CONTENT if turn.strip() else Stage.START
 
 
-PLAIN_STYLE = Style(syntaxes.GENERIC, None, "", lacks_calls=False)  # of a model with no template
+PLAIN_STYLE = Style(syntaxes.GENERIC, None, "")  # of a model with no template
 
 
 def find_style(source: str, render: Callable[[list[Message], bool], str]) -> Style:
@@ -54,19 +56,23 @@ def find_style(source: str, render: Callable[[list[Message], bool], str]) -> Sty
 
     header = after_question()
     if syntaxes.CHANNEL in source and syntaxes.MESSAGE in source:
-        return Style(syntaxes.HARMONY, syntaxes.CHANNELS, header, lacks_calls=False)
+        return Style(syntaxes.HARMONY, syntaxes.CHANNELS, header)
 
     thinking = next((each for each in syntaxes.THINKING if each.closing in source or each.opening in source), None)
     if thinking:
         header = header.partition(thinking.opening)[0].partition(thinking.closing)[0]
         thinking = _spaced_as_in(after_question(_ANSWER), thinking)
 
+    lacks_reasoning = not _REASONING_FIELD.search(source)
+
     called = after_question(_CALL, _RESULT)
     if syntax := next((each for each in syntaxes.RENDERED if _shows(called, each)), None):
-        return Style(syntax, thinking, header, lacks_calls=False)
+        return Style(syntax, thinking, header, lacks_reasoning=lacks_reasoning)
     spoken_of = (each for words, each in syntaxes.SPOKEN_OF.items() if all(word in source for word in words))
     syntax = next(spoken_of, None) if _shows(called, syntaxes.GENERIC) else None
-    return Style(syntax or syntaxes.GENERIC, thinking, header, lacks_calls=syntax is not None)
+    return Style(
+        syntax or syntaxes.GENERIC, thinking, header, lacks_calls=syntax is not None, lacks_reasoning=lacks_reasoning
+    )
 
 
 def _shows(text: str, syntax: Syntax) -> bool:
