@@ -124,7 +124,10 @@ def outcome(tokenizer, source, messages, tools):
     theirs = [from_transformers(source, messages, tools, opens_reply, blank) for blank in (None, "")]
     if text in theirs:
         return "as in transformers"
-    is_comparable = all(map(has_reference, messages)) and not faults(theirs[1], messages, tools, source)
+    is_described = tools and "You can call these tools" in text  # transformers leaves them out
+    is_comparable = (
+        not is_described and all(map(has_reference, messages)) and not faults(theirs[1], messages, tools, source)
+    )
     return "FAILS: differs from transformers" if is_comparable else "whole"
 
 

@@ -36,6 +36,7 @@ UNLIKE_THE_GRAMMAR = {
     "openai-gpt-oss-120b": "the recipient comes before the channel",
     "mistralai-Mistral-Nemo-Instruct-2407": "each call has an id",
     "LFM2.5-8B-A1B": "strings have single quotes",
+    "LFM2.5-VL": "strings in a list have single quotes",
 }
 
 TEXT = {"type": "string", "description": "Some text"}

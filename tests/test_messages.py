@@ -168,9 +168,7 @@ def test_what_has_no_place_is_named():
         rendered(PLAIN + "{{ tools | length if tools }}", tools=[TOOL])
 
 
-@pytest.mark.parametrize(
-    "variables", [{"tools": [TOOL]}, {"documents": [{"text": "a"}]}, {"enable_thnking": False}, {"m": 1}]
-)
+@pytest.mark.parametrize("variables", [{"documents": [{"text": "a"}]}, {"enable_thnking": False}, {"m": 1}])
 def test_a_variable_that_is_never_read_is_named(variables):
     with pytest.raises(ValueError, match=rf"{next(iter(variables))!r}.*never reads it.*: enable_thinking$"):
         rendered(PLAIN + "{{ enable_thinking }}", **variables)
@@ -228,8 +226,8 @@ def test_tools_go_to_the_template_for_them_unless_another_is_given():
     named = {"tokenizer.chat_template.tool_use": "{{ tools[0].function.name }}" + PLAIN}
     tokenizer = byte_level(general=named)
     assert tokenizer.encode_chat(HELLO, tools=[TOOL]) == tokenizer.encode("sky[user hello]")
-    with pytest.raises(ValueError, match="'tools'"):
-        byte_level(general=named, choices={"chat_template": PLAIN}).encode_chat(HELLO, tools=[TOOL])
+    chosen = byte_level(general=named, choices={"chat_template": PLAIN})
+    assert chosen.decode(chosen.encode_chat(HELLO, tools=[TOOL])).startswith("[system You can call these tools")
 
 
 def test_a_replys_own_control_tokens_survive_the_next_turn():

@@ -122,7 +122,8 @@ def parsed(form, *pieces):
     parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish()
     joined = []
     for kind, run in groupby(parts, type):
-        joined += run if kind is Call else [kind("".join(part.text for part in run))]
+        alike = list(run)
+        joined += alike if kind is Call else [kind("".join(part.text for part in alike))]
     return joined
 
 
@@ -299,6 +300,23 @@ def test_a_reply_is_the_answer_or_calls(family):
     assert kinds == {Content, Call}
 
 
+@pytest.mark.parametrize(
+    ("value", "is_allowed"),
+    [
+        ("a < b </param <<", True),
+        ("<parameter>", True),
+        ("", False),
+        ("a</parameter>b", False),
+        ("<<parameter=", False),
+    ],
+)
+def test_a_bare_string_may_hold_anything_but_its_own_tags(value, is_allowed):
+    tools = [tool("f", a={"type": "string", "minLength": 1, "maxLength": 100_000})]
+    grammars = [{"lark_grammar": form_of("QWEN_XML", WITH_WORDS, tools, tool_choice="f").grammar(False)}]
+    text = f"</think>\n\n<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+    assert accepts(WITH_WORDS, grammars, text) == is_allowed
+
+
 def test_the_grammar_closes_reasoning_that_the_prompt_opened():
     grammars = [{"lark_grammar": form_of("GLM", tool_choice="now").grammar(False)}]
     assert accepts(WITH_CONTROLS, grammars, "Hm</think>\n\n<tool_call>now</tool_call>")
@@ -344,7 +362,7 @@ def test_calls_go_back_as_written_through_a_template_that_writes_none(family, te
 
 def test_reasoning_goes_back_as_written_through_a_template_with_no_field_for_it():
     messages = [ASK, {"role": "assistant", "content": "So", "reasoning_content": "Hm"}, ASK]
-    assert "assistant:<think>\nHm\n</think>\n\nSo" in prompt_text(TEMPLATES["HERMES"], messages)
+    assert "assistant:<think>\nHm\n</think>\n\nSo" in prompt_text(template(words="<think>"), messages)
 
 
 def test_a_template_that_never_reads_tools_gets_them_in_the_system_message():

@@ -47,9 +47,8 @@ class Rules:
             raise SchemaError(f"a tool's parameters are not JSON: {error}") from None
 
     def text_until(self, closing: str, text: str = ANY_TEXT, padding: str = "", without: Sequence[str] = ()) -> str:
-        """Text, padding and the closing marker. The parser sees no tokens, so the text may not even spell that marker."""
-        banned = " | ".join(map(quoted, (closing, *without)))
-        body = f"(({text}) & ~({ANY_TEXT} ({banned}) {ANY_TEXT}))"
+        """Text, padding and the closing marker. The parser sees no tokens, so the text may not even spell a marker."""
+        body = f"(({text}) & /{_free_of([closing, *without])}/)"
         if control := self._control(closing):
             return f"{self._named('TEXT', f'{body} {quoted(padding)}')} {control}"
         return self._named("TEXT", f"{body} {quoted(padding + closing)}")
@@ -73,3 +72,25 @@ class Rules:
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _free_of(markers: Sequence[str]) -> str:
+    """A regular expression for text with none of the markers, which have one first character and never repeat it.
+
+    With llguidance's own negation, a long `maxLength` exhausts its lexer.
+    """
+    first = _coded(markers[0][0])
+
+    def after(rests: Sequence[str]) -> str:
+        heads = sorted({rest[0] for rest in rests})
+        options = [f"[^{first}{''.join(map(_coded, heads))}][^{first}]*"]
+        for head in heads:
+            if head not in rests:
+                options.append(_coded(head) + after([rest[1:] for rest in rests if rest[0] == head]))
+        return f"({'|'.join(options)})?"
+
+    return f"[^{first}]*({first}{after([marker[1:] for marker in markers])})*"
+
+
+def _coded(character: str) -> str:
+    return character if character.isalnum() else rf"\x{{{ord(character):x}}}"

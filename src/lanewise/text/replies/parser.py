@@ -91,10 +91,9 @@ class ReplyParser:
         try:
             yield from self._calls.read_group(syntax)
         except MismatchError:
-            is_mere_marker = (
-                syntax is self._syntaxes[0] and self._cursor.since(0).strip() == syntax.opening.strip() != ""
-            )
-            if not is_mere_marker or not (yield from self._cursor.is_at_end()):
+            opening = syntax.opening.strip() if syntax is self._syntaxes[0] else None
+            is_lone_marker = opening and self._cursor.since(0).strip() == opening
+            if not is_lone_marker or not (yield from self._cursor.is_at_end()):
                 return False
         self._cursor.release()
         return True

@@ -32,7 +32,7 @@ class Style:
     thinking: Thinking | None
     header: str  # all from the end of a user's words to the start of the reply
     lacks_calls: bool = False  # the model has a syntax of its own, which its template does not write
-    lacks_reasoning: bool = False  # the template has no field for it
+    lacks_reasoning: bool = False  # the template has no field for it or for calls, so a reply goes back whole
 
     def is_within_reply(self, control: str) -> bool:
         """Whether that control token marks reasoning, and so not the start of a turn."""
@@ -63,16 +63,15 @@ def find_style(source: str, render: Callable[[list[Message], bool], str]) -> Sty
         header = header.partition(thinking.opening)[0].partition(thinking.closing)[0]
         thinking = _spaced_as_in(after_question(_ANSWER), thinking)
 
-    lacks_reasoning = not _REASONING_FIELD.search(source)
+    if "tool_calls" in source:
+        called = after_question(_CALL, _RESULT)
+        shown = (each for each in syntaxes.RENDERED if _shows(called, each))
+        return Style(next(shown, syntaxes.GENERIC), thinking, header)
 
-    called = after_question(_CALL, _RESULT)
-    if syntax := next((each for each in syntaxes.RENDERED if _shows(called, each)), None):
-        return Style(syntax, thinking, header, lacks_reasoning=lacks_reasoning)
     spoken_of = (each for words, each in syntaxes.SPOKEN_OF.items() if all(word in source for word in words))
-    syntax = next(spoken_of, None) if _shows(called, syntaxes.GENERIC) else None
-    return Style(
-        syntax or syntaxes.GENERIC, thinking, header, lacks_calls=syntax is not None, lacks_reasoning=lacks_reasoning
-    )
+    syntax = next(spoken_of, None)
+    lacks_reasoning = not _REASONING_FIELD.search(source)
+    return Style(syntax or syntaxes.GENERIC, thinking, header, syntax is not None, lacks_reasoning)
 
 
 def _shows(text: str, syntax: Syntax) -> bool:

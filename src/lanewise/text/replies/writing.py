@@ -30,7 +30,8 @@ def describe_tools(syntax: Syntax, functions: Sequence[Function]) -> str:
 
 
 def _call(syntax: Syntax, function: Function) -> str:
-    name, arguments = function["name"], function["arguments"]
+    name: str = function["name"]
+    arguments = function["arguments"]
     match syntax.arguments:
         case Arguments.WITH_NAME:
             return as_text({"name": name, syntax.arguments_key: arguments})
