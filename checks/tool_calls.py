@@ -53,11 +53,11 @@ ASK = {"role": "user", "content": "Will it rain?"}
 RAIN = "Zzrain"
 
 
-def round_of(calls):
+def round_of(calls, content=None):
     ids = [f"call0000{number}" for number in range(len(calls))]
     listed = [{"id": each, "type": "function", "function": vars(call)} for each, call in zip(ids, calls, strict=True)]
     results = [{"role": "tool", "content": RAIN, "tool_call_id": each} for each in ids]
-    return [ASK, {"role": "assistant", "content": None, "tool_calls": listed}, *results]
+    return [ASK, {"role": "assistant", "content": content, "tool_calls": listed}, *results]
 
 
 def parse(form, text):
@@ -108,6 +108,8 @@ def fault(tokenizer, file, family):
         return f"{reply!r} parses as {parts}"
     if rendered.count(RAIN) != len(calls):
         return "loses a result"
+    if syntax is syntaxes.GEMMA and not tokenizer.decode(encode(round_of(calls, "Wait"))).endswith("<|turn>model\n"):
+        return "opens no reply after text, a call and its result"
     if file.stem not in UNLIKE_THE_GRAMMAR and not is_in_grammar(tokenizer, form, reply):
         return f"the grammar refuses {reply!r}"
     return None

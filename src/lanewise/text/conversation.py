@@ -12,7 +12,7 @@ from lanewise.text.harmony import with_channels_apart
 from lanewise.text.messages import REASONING_FIELDS, Message, as_text, standardise
 from lanewise.text.quoting import CUT, Quoter
 from lanewise.text.replies.style import find_style
-from lanewise.text.replies.syntaxes import CHANNEL, PHI
+from lanewise.text.replies.syntaxes import CHANNEL, GEMMA, GEMMA_TURN_END, PHI
 from lanewise.text.replies.writing import describe_tools
 from lanewise.text.reshaping import calls_as_text, reasoning_as_text, with_instruction
 from lanewise.text.sandbox import sharing_time
@@ -62,6 +62,9 @@ class Prompter:
         text = self._template.render(self._fitter.fit(messages, variables), clock)
         if continued:
             return _up_to_cut(text, continued)
+        if opens_reply and self.style.syntax is GEMMA and text.endswith(GEMMA_TURN_END):
+            # After results, it counts on the turn being open, but closes it if there was text beside the calls.
+            return text.removesuffix(GEMMA_TURN_END) + self.style.header
         always_opens = "add_generation_prompt" not in self._template.variables
         return self._without_opening(text) if always_opens and not opens_reply else text
 

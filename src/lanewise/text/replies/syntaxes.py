@@ -70,6 +70,7 @@ class Thinking:
 
 
 GEMMA_QUOTE = '<|"|>'
+GEMMA_TURN_END = "<turn|>\n"
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>assistant", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 FINAL = f"{CHANNEL}final{MESSAGE}"
 
