@@ -117,14 +117,17 @@ def outcome(tokenizer, source, messages, tools):
     try:
         tokens = tokenizer.encode_chat(messages, chat_template=source, tools=tools, add_generation_prompt=opens_reply)
     except ValueError as error:
-        return "has no use for tools" if "'tools'" in str(error) else f"FAILS: {error}"
+        return f"FAILS: {error}"
     text = tokenizer.decode(tokens, special=True)
     if found := faults(text, messages, tools, source):
         return f"FAILS: {found[0]}"
     theirs = [from_transformers(source, messages, tools, opens_reply, blank) for blank in (None, "")]
     if text in theirs:
         return "as in transformers"
-    is_comparable = all(map(has_reference, messages)) and not faults(theirs[1], messages, tools, source)
+    is_described = tools and "You can call these tools" in text  # transformers leaves them out
+    is_comparable = (
+        not is_described and all(map(has_reference, messages)) and not faults(theirs[1], messages, tools, source)
+    )
     return "FAILS: differs from transformers" if is_comparable else "whole"
 
 

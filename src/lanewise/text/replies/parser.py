@@ -87,11 +87,14 @@ class ReplyParser:
                 return
 
     def _try_calls(self, syntax: Syntax) -> Reading[bool]:
-        """If it fails, what it has read since the last call stays in the cursor."""
+        """If it fails, what it has read since the last call stays in the cursor. A last, lone marker is dropped."""
         try:
             yield from self._calls.read_group(syntax)
         except MismatchError:
-            return False
+            opening = syntax.opening.strip() if syntax is self._syntaxes[0] else None
+            is_lone_marker = opening and self._cursor.since(0).strip() == opening
+            if not is_lone_marker or not (yield from self._cursor.is_at_end()):
+                return False
         self._cursor.release()
         return True
 
