@@ -29,7 +29,7 @@ class Output:
 
     def begun(self) -> Json:
         head = {"id": f"resp_{self._id}", "object": "response", "created_at": self._created}
-        state = {"status": "in_progress", "output": [], "usage": None, "error": None, "incomplete_details": None}
+        state: Json = {"status": "in_progress", "output": [], "usage": None, "error": None, "incomplete_details": None}
         return head | {"model": self._started.name, "store": False} | self._request.model_dump(include=_ECHOED) | state
 
     async def finished(self) -> Json:
