@@ -95,18 +95,24 @@ def offered_tools(tools: Tools, added: Tools) -> dict[str, Offered]:
 
 def _offered(tools: Tools, defers: bool) -> Iterator[tuple[str, Offered]]:
     for tool in tools:
-        if isinstance(tool, Search):
-            if tool.execution == "client":
+        match tool:
+            case Search(execution="client"):
                 yield SEARCH, Offered(SEARCH, None, SEARCH, as_tool(SEARCH, tool.description, tool.parameters))
-            continue
-        namespace, preface, members = None, "", [tool] if isinstance(tool, Named) else tool.tools
-        if isinstance(tool, Namespace):
-            namespace, preface = tool.name, tool.description
-        for member in members:
-            if not (defers and member.defer_loading):
-                name = full_name(namespace, member.name)
-                yield name, Offered(member.type, namespace, member.name, member.shown(name, preface))
-                preface = ""  # once is enough
+            case Namespace():
+                yield from _members(tool.tools, defers, tool.name, tool.description)
+            case Function() | Custom():
+                yield from _members([tool], defers)
+
+
+def _members(
+    tools: list[Function | Custom], defers: bool, namespace: str | None = None, preface: str = ""
+) -> Iterator[tuple[str, Offered]]:
+    """Only the first has the `preface`."""
+    for tool in tools:
+        if not (defers and tool.defer_loading):
+            name = full_name(namespace, tool.name)
+            yield name, Offered(tool.type, namespace, tool.name, tool.shown(name, preface))
+            preface = ""
 
 
 def tool_options(offered: dict[str, Offered], choice: str | Json) -> Json:
