@@ -31,7 +31,7 @@ def one_sequence(model, rng, work):
     while True:
         prompt = cached + rng.integers(model.vocabulary, size=512 if work == "prompt" else 1).tolist()
         tokens, start = 1 if work == "prompt" else 32, perf_counter()
-        deque(model.generate(prompt, max_tokens=tokens, temperature=0), 0)
+        deque(model.generate(prompt, max_tokens=tokens, temperature=0, draft=None), 0)
         hand_over((512 if work == "prompt" else tokens) / (perf_counter() - start))
 
 
@@ -50,7 +50,7 @@ def eight_on_a_prefix(model, rng):
         return forward(batch, *rest)
 
     network.forward, prefix = watched, rng.integers(model.vocabulary, size=2000).tolist()
-    model.generate_many([[*prefix, token] for token in range(8)], max_tokens=1000, temperature=0)
+    model.generate_many([[*prefix, token] for token in range(8)], max_tokens=1000, temperature=0, draft=None)
 
 
 def serve(path, work):

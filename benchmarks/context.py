@@ -23,7 +23,9 @@ if __name__ == "__main__":
 
     def generate(count):
         """Whatever the last call fed is still cached."""
-        return once(partial(list, model.generate(tokens[:depth], max_tokens=count, temperature=0, ignore_eos=True)))
+        return once(
+            partial(list, model.generate(tokens[:depth], max_tokens=count, temperature=0, ignore_eos=True, draft=None))
+        )
 
     while depth <= min(longest, model.context - GENERATED):
         prompt, each = (depth - fed) / generate(1), min(generate(GENERATED) for _ in range(3)) / GENERATED

@@ -1,4 +1,4 @@
-"""Times what `lanewise bench --end-to-end` leaves out: start-up, memory, batches, drafts, sampling and scoring.
+"""Times what `lanewise bench --end-to-end` leaves out: start-up, memory, batches, sampling and scoring.
 
 python benchmarks/engine.py MODEL.gguf [DRAFT.gguf]
 """
@@ -45,8 +45,11 @@ def ask(text):
     return [{"role": "user", "content": text}]
 
 
-def generating(model, draft):
-    prompts, endless = [f"An essay on {topic}." for topic in TOPICS], {"temperature": 0, "ignore_eos": True}
+def generating(model):
+    prompts, endless = (
+        [f"An essay on {topic}." for topic in TOPICS],
+        {"temperature": 0, "ignore_eos": True, "draft": None},
+    )
 
     def rate(prompt, tokens, **options):
         """The prompt is cached by the first call."""
@@ -57,12 +60,6 @@ def generating(model, draft):
     print(f"one sequence: {one:.1f} tokens/s; eight: {eight:.1f} ({eight / one:.2f}x)")
     for options in {}, {"top_k": 40}, {"top_p": 0.95}, {"min_p": 0.05, "repetition_penalty": 1.1}:
         print(f"temperature 1, {options}: {rate(prompts[0], 64, **PLAIN_DRAWS | options):.1f} tokens/s")
-    tasks = {"prose": "Why is the sky blue?", "editing": f"Rename `values` to `items` in this code:\n\n{CODE}"}
-    for name, task in tasks.items():
-        plain = rate(ask(task), 128)
-        for label, source in {"lookup": "lookup", "model": draft}.items():
-            if source:
-                print(f"{name}, draft {label}: {rate(ask(task), 128, draft=source) / plain:.2f}x")
 
 
 def reading(model):
@@ -91,11 +88,9 @@ def batch_job(model):
 
 if __name__ == "__main__":
     start_up(sys.argv[1])
-    model, draft = lw.load(sys.argv[1]), lw.load(sys.argv[2]) if sys.argv[2:] else None
-    if draft and draft.tokenize(CODE) != model.tokenize(CODE):
-        draft = None  # it has another vocabulary
+    model = lw.load(sys.argv[1])
     bandwidth = read_bandwidth(choose_target(), 1 << 30, 3, model.threads)
     print(f"{model}; {model.threads} threads read {bandwidth / 1e9:.1f} GB/s from RAM")
     batch_job(model)
-    generating(model, draft)
+    generating(model)
     reading(model)

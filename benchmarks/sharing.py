@@ -22,7 +22,7 @@ from lanewise.integrations.batch.job import Job, Task
 from lanewise.integrations.batch.lines import open_lines
 
 TEXT = "\n".join(topics.values())
-ENDLESS = {"temperature": 0, "ignore_eos": True}
+ENDLESS = {"draft": None, "temperature": 0, "ignore_eos": True}
 _numbers = count()
 
 
@@ -62,7 +62,7 @@ def batch_lines(model):
             assert len([*Job("", task, model).answer(lines)]) == 100
     fed = model._scheduler.tokens_fed
     prompts = [model.tokenize_chat([{"role": "system", "content": system}, ask(each)]) for each in questions]
-    outcomes = model.generate_each((prompt, vars(task.sampling)) for prompt in prompts)
+    outcomes = model.generate_each(((prompt, vars(task.sampling)) for prompt in prompts), draft=None)
     sequences = [prompt + outcome.reply.tokens[:-1] for prompt, outcome in zip(prompts, outcomes, strict=True)]
     model._scheduler.tokens_fed = fed  # finding out what the replies were does not count
     return sequences
@@ -73,7 +73,7 @@ def two_chats(model):
     for turn in range(10):
         chat = chats[turn % 2]
         chat.append(ask(TEXT[20_000 + 400 * turn :][:400]))
-        reply = model.chat(chat, max_tokens=30, temperature=0)
+        reply = model.chat(chat, max_tokens=30, temperature=0, draft=None)
         sequences.append(model.tokenize_chat(chat) + reply.tokens[:-1])
         chat.append(reply.message)
     return sequences

@@ -21,6 +21,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", [target.name for target in usable_targets() if not target.gathers])
 
 
+@pytest.fixture(autouse=True)
+def _guesses_do_not_depend_on_the_clock(monkeypatch):
+    monkeypatch.setattr("lanewise.engine.scheduling.scheduler.PassCosts.observe", lambda *_: None)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(2027)

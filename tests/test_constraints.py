@@ -47,7 +47,7 @@ def test_neither_forced_tokens_nor_guesses_change_a_bit(name, constraint, tiny_f
 
     with monkeypatch.context() as patch:
         patch.setattr("lanewise.text.grammar.Constraint.forced", lambda _: [])
-        expected, one_by_one = replies()
+        expected, one_by_one = replies(draft=None)
     for draft in None, "lookup", lw.load(tiny_file(name, "Q8_0")):
         found, passes = replies(draft=draft)
         assert found == expected and passes <= one_by_one

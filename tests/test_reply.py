@@ -69,7 +69,7 @@ def test_cancelling_keeps_what_there_is(model):
 
 
 def test_cancelling_lets_go_of_text_that_might_have_begun_a_stop(model):
-    reply = model.generate("Hello", logit_bias={tiny.TOKENS.index("a"): 100}, stop="aaab")
+    reply = model.generate("Hello", logit_bias={tiny.TOKENS.index("a"): 100}, stop="aaab", draft=None)
     assert next(reply) == "a"
     reply.cancel()
     assert (reply.text, list(reply)) == ("aaaa", ["aaa"])

@@ -73,7 +73,7 @@ def test_chats_that_take_turns_feed_only_their_new_turns(name, load, rng):
     for turn in range(4):
         for chat in chats:
             before, new = fed(model), 1 + 30 if turn else 300
-            reply = model.generate(chat, max_tokens=70, **ENDLESS)
+            reply = model.generate(chat, max_tokens=70, draft=None, **ENDLESS)
             chat += reply.tokens + ids(rng, 30)
             assert fed(model) - before == new + 69
             assert reply.usage.prompt_tokens - reply.usage.cached_tokens == new

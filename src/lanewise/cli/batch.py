@@ -36,7 +36,7 @@ def batch(
     raw: Flag = False,
     special: Flag = False,
     var: Variables = (),
-    draft: str | None = None,
+    draft: str = "lookup",
     batch: Count = 16,
     date: datetime.date | None = None,
     ray: Annotated[list[str] | None, Parameter(consume_multiple=True, negative=())] = None,
@@ -58,7 +58,7 @@ def batch(
         system: A system message, for the lines that have none.
         raw: Continue each prompt, with no chat template. A model that has none always does.
         special: As --raw, and read the control tokens that a prompt spells as such.
-        draft: "lookup", or a smaller model, to guess tokens ahead. It changes the speed, and never the text.
+        draft: What guesses tokens ahead: lookup, a smaller model, or none. It changes the speed, and never the text.
         batch: The most replies that a model generates at once. It changes the speed, and never the text.
         date: Such as 2025-01-31, for a chat template that asks. By default, today, or a resumed job's own.
         ray: Run on Ray Data, on the cluster at the address that follows. With none, start a local cluster.

@@ -14,7 +14,7 @@ from cyclopts import Parameter, Token, validators
 from lanewise.cli.reading import decode
 from lanewise.engine.loading.load import check_architecture, load
 from lanewise.engine.loading.sizes import parse_size
-from lanewise.engine.model import Model
+from lanewise.engine.model import Drafter, Model
 from lanewise.engine.sampling.options import NAMES, Options
 from lanewise.files.sources import Source, find_source
 
@@ -140,9 +140,9 @@ class Loading:
             adapter=self.adapter,
         )
 
-    def load_with_draft(self, source: str, draft: str | None) -> tuple[Model, Model | Literal["lookup"] | None]:
-        if draft is None or draft == "lookup":
-            return self.load(source), "lookup" if draft else None
+    def load_with_draft(self, source: str, draft: str) -> tuple[Model, Drafter]:
+        if draft in ("lookup", "none"):
+            return self.load(source), "lookup" if draft == "lookup" else None
         path, named_format = find_source(draft, check=check_architecture)
         own, drafts = self._memory_shares()
         model = self.load(source, own)

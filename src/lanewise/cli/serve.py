@@ -6,14 +6,14 @@ import re
 import signal
 import socket
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 import uvicorn
 from cyclopts import Parameter, validators
 
 from lanewise.cli.options import Count, Loading, Repeatable
 from lanewise.cli.terminal import printable
-from lanewise.engine.model import Model
+from lanewise.engine.model import Drafter, Model
 from lanewise.integrations.server import create_app
 from lanewise.integrations.server.guard import is_loopback
 from lanewise.integrations.server.limits import REQUESTS
@@ -37,7 +37,7 @@ def serve(
     api_key: Annotated[str | None, Parameter(env_var="LANEWISE_API_KEY")] = None,
     allow_origin: Annotated[tuple[str, ...], Repeatable] = (),
     max_requests: Count = REQUESTS,
-    draft: str | None = None,
+    draft: str = "lookup",
     loading: Loading = Loading(),
 ) -> None:
     """Serve models to the clients of OpenAI's and Anthropic's APIs.
@@ -50,7 +50,7 @@ def serve(
         api_key: What clients must send.
         allow_origin: That of a web page which may call the server, such as http://localhost:3000. Repeatable.
         max_requests: The most replies that are under way or waiting.
-        draft: "lookup", or a smaller model, to guess tokens ahead. It changes the speed, and never the text.
+        draft: What guesses tokens ahead: lookup, a smaller model, or none. It changes the speed, and never the text.
     """
     if not (api_key or is_loopback(host)):
         raise ValueError(f"anyone who can reach {host or 'this machine'} could use the server: give it an --api-key")
@@ -75,9 +75,7 @@ def _by_name(given: Sequence[str]) -> dict[str, str]:
     return sources
 
 
-def _load(
-    sources: dict[str, str], loading: Loading, draft: str | None
-) -> tuple[dict[str, Model], Model | Literal["lookup"] | None]:
+def _load(sources: dict[str, str], loading: Loading, draft: str) -> tuple[dict[str, Model], Drafter]:
     (name, source), *others = sources.items()
     first, guesser = loading.load_with_draft(source, draft)
     return {name: first} | {name: Loading(threads=loading.threads).load(source) for name, source in others}, guesser

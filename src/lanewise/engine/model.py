@@ -23,8 +23,9 @@ from lanewise.engine.prompts import Messages, Prompt, PromptReader, is_chat
 from lanewise.engine.reply import Reply
 from lanewise.engine.sampling.logprobs import MAX_TOP_LOGPROBS, Logprob
 from lanewise.engine.sampling.options import GREEDY, check_number, split_options
-from lanewise.engine.scheduling.drafts import DraftModel, Lookup
 from lanewise.engine.scheduling.generation import Generation, with_texts
+from lanewise.engine.scheduling.guessing.draft_model import DraftModel
+from lanewise.engine.scheduling.guessing.lookup import Lookup
 from lanewise.engine.scheduling.scoring import Evaluation, Readout, Scoring
 from lanewise.engine.scheduling.streams import in_order
 from lanewise.runtime import thread_count
@@ -32,6 +33,9 @@ from lanewise.text import Tokenizer
 from lanewise.text.messages import check_conversation, ends_with_reply
 
 _PROBE = "def f(x):\n    return 'Größe: 1234' # 你好"  # two vocabularies that agree on this are taken to be the same
+
+
+type Drafter = Model | Literal["lookup"] | None
 
 
 class _TextAndError(NamedTuple):
@@ -212,13 +216,13 @@ class Model:
 
     # Generating
 
-    def generate(self, prompt: Prompt, *, draft: Model | Literal["lookup"] | None = None, **options: Any) -> Reply:
+    def generate(self, prompt: Prompt, *, draft: Drafter = "lookup", **options: Any) -> Reply:
         """Continues a text or some tokens.
 
         Args:
             prompt: text, token ids, or messages as for `chat`.
-            draft: where guesses at the next tokens come from: "lookup" for the text so far, or a smaller model with
-                the same vocabulary. It changes the speed, and never the text.
+            draft: where guesses at the next tokens come from: "lookup" for the text so far, a smaller model with
+                the same vocabulary, or None. It changes the speed, and never the text.
             options: max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
                 frequency_penalty, logit_bias, ignore_eos, seed, stop, top_logprobs, and a schema, a regex or a grammar.
                 With `special=True`, the control tokens that a text spells are read as such. With a `suffix`, it
@@ -244,7 +248,7 @@ class Model:
         prompts: Iterable[Prompt],
         *,
         batch: int = 16,
-        draft: Model | Literal["lookup"] | None = None,
+        draft: Drafter = "lookup",
         **options: Any,
     ) -> list[str]:
         """Each prompt's text, just as `generate` gives it, with up to `batch` of them in each pass."""
@@ -270,7 +274,7 @@ class Model:
         requests: Iterable[tuple[Prompt, Mapping[str, Any]]],
         *,
         batch: int = 16,
-        draft: Model | Literal["lookup"] | None = None,
+        draft: Drafter = "lookup",
     ) -> Iterator[Outcome]:
         """`generate_many` as a stream, where each prompt has its own options, and one that fails spoils no other.
 

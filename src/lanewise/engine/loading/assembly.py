@@ -15,12 +15,14 @@ from lanewise.engine.loading.settings import Settings
 from lanewise.engine.loading.storage import Storage
 from lanewise.engine.loading.weights import Weights
 from lanewise.engine.rounding import rounding_to_nearest
+from lanewise.engine.scheduling.guessing.costs import PassCosts
 from lanewise.engine.scheduling.scheduler import Scheduler
 from lanewise.engine.state.layout import StateLayout
 from lanewise.files.errors import ModelFileError
 from lanewise.text import Tokenizer
 
 _USUAL_CONTEXT = 4096  # to leave room for, unless a context is asked for
+_SHARE_OF_A_TOKEN, _SHARE_WITH_EXPERTS = 0.2, 0.45  # what one more adds to a pass. With experts, it reads more weights
 
 
 class Choices(NamedTuple):
@@ -62,7 +64,8 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
 
     budget = Budget(storage, graph.layout, choices.memory, choices.context or min(context, _USUAL_CONTEXT))
     network = budget.arrange(lambda size: Network(graph, storage.target, storage.threads, size, context, storage.check))
-    scheduler = Scheduler(network, context, *budget.cache_limits(source, network))
+    costs = PassCosts(_SHARE_WITH_EXPERTS if storage.has_experts else _SHARE_OF_A_TOKEN)
+    scheduler = Scheduler(network, context, *budget.cache_limits(source, network), costs)
     storage.fill()
     name = checkpoint.architecture.name
     contents = Contents(name, checkpoint.settings, checkpoint.is_gguf, checkpoint.text_files, weights.held)

@@ -7,8 +7,6 @@ from lanewise.engine.graph.network import WHOLE_TEXTS_IN_A_PASS
 from lanewise.engine.graph.recorder import Shape
 from lanewise.engine.scheduling.request import Request
 from lanewise.engine.state.sequence import SequenceState
-from lanewise.files.errors import ModelFileError
-from lanewise.kernels.tokens import MOST_GUESSES
 
 _BESIDE_DECODING = 128  # the most tokens of prompts in a pass with a request that is generating, which more would stall
 _last_pass = attrgetter("last_pass")
@@ -64,27 +62,3 @@ def whole_texts(running: list[Request]) -> list[Chunk]:
             chunks.append(Chunk(request, request.state, count))
             room -= count
     return chunks
-
-
-def add_guesses(chunks: list[Chunk], largest: Shape) -> None:
-    """To the chunks that end with their request's last token. What a grammar forces is a guess that cannot be wrong."""
-    guessing = [chunk.request for chunk in chunks if chunk.request.guesses_ahead and chunk.reaches_the_end]
-    if not guessing:
-        return
-    outputs = sum(max(state.length + count - request.first_output, 0) for request, state, count in chunks)
-    room, asked = min(largest.tokens - sum(chunk.count for chunk in chunks), largest.outputs - outputs), []
-    for request in guessing:
-        if (most := min(request.room_for_guesses, room, MOST_GUESSES)) <= 0:
-            continue
-        if forced := request.forced_tokens()[:most]:
-            request.guesses = forced
-            room -= len(forced)
-        elif draft := request.draft:
-            draft.start(request.tokens, most := min(most, draft.wanted))
-            asked.append((request, draft))
-            room -= most
-    for request, draft in asked:
-        try:
-            request.guesses = draft.finish()
-        except ModelFileError as error:  # which is not for whoever happens to be running this pass
-            request.fail(error)

@@ -6,25 +6,8 @@ from collections.abc import Sequence
 
 from lanewise.engine.graph.network import Network
 from lanewise.engine.graph.rows import Rows
+from lanewise.engine.scheduling.guessing.draft import Draft
 from lanewise.engine.state.sequence import SequenceState
-from lanewise.kernels.tokens import MOST_GUESSES
-
-
-class Draft(ABC):
-    """Guesses at one request's next tokens. All of a pass's are started before any is finished, so they can share."""
-
-    def __init__(self) -> None:
-        self.wanted = 3
-
-    @abstractmethod
-    def start(self, tokens: list[int], most: int) -> None:
-        """Asks for up to `most` tokens to follow these, which only ever grow from one call to the next."""
-
-    @abstractmethod
-    def finish(self) -> Sequence[int]: ...
-
-    def learn(self, guessed: int, right: int) -> None:
-        self.wanted = min(MOST_GUESSES, right + 2 if right == guessed else right + 1)
 
 
 class Request(ABC):

@@ -3,12 +3,15 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
 
 from lanewise.engine.graph.batch import Batch
 from lanewise.engine.graph.network import Network
 from lanewise.engine.scheduling.admission import Admission
-from lanewise.engine.scheduling.chunks import Chunk, add_guesses, next_chunks, whole_texts
+from lanewise.engine.scheduling.chunks import Chunk, next_chunks, whole_texts
 from lanewise.engine.scheduling.driver import Driver
+from lanewise.engine.scheduling.guessing.choosing import add_guesses
+from lanewise.engine.scheduling.guessing.costs import PassCosts
 from lanewise.engine.scheduling.request import Request
 from lanewise.engine.scheduling.turns import Turns
 from lanewise.engine.state.arena import Arena
@@ -17,8 +20,9 @@ from lanewise.engine.state.arena import Arena
 class Scheduler:
     """`limit` and `plenty` are the `Arena`'s."""
 
-    def __init__(self, network: Network, context: int, limit: int, plenty: int) -> None:
+    def __init__(self, network: Network, context: int, limit: int, plenty: int, costs: PassCosts) -> None:
         self.network, self.context, self._budget = network, context, (limit, plenty)
+        self.costs = costs
         self.passes = self.tokens_fed = 0
         self._is_causal = network.graph.layout.is_causal
         self._requests: dict[Request, None] = {}  # in the order of their arrival
@@ -84,10 +88,15 @@ class Scheduler:
         if self._is_torn:
             self._start_afresh()
         chunks = self._schedule()
+        start = perf_counter()
         if chunks and self._forward(chunks):
             self._is_torn = True
             self._commit(chunks)
             self._is_torn = False
+            if all(chunk.count == 1 for chunk in chunks):
+                self.costs.observe(
+                    len(chunks), sum(len(chunk.request.guesses) for chunk in chunks), perf_counter() - start
+                )
 
     def _schedule(self) -> list[Chunk]:
         admission, largest = self.admission, self.network.largest
@@ -98,7 +107,7 @@ class Scheduler:
             admission.admit([request for request in list(self._requests) if not (request.state or request.is_done)])
         chunks = next_chunks(admission.running, largest) if self._is_causal else whole_texts(admission.running)
         self._is_torn = False  # while a draft model runs
-        add_guesses(chunks, largest)
+        add_guesses(chunks, largest, self.costs)
         self._is_torn = True
         for chunk in chunks:
             if chunk.reaches_the_end:
@@ -172,8 +181,6 @@ class Scheduler:
             state.commit(request.tokens, count, right)
             if state.length in request.checkpoints:
                 state.checkpoint(request.tokens)
-            if guessed and request.draft:
-                request.draft.learn(guessed, right)
             request.last_pass = self.passes
             self.tokens_fed += count + guessed
             if request.is_done:

@@ -34,7 +34,8 @@ def _our_rate(model: Model, task: Task, rng: np.random.Generator) -> float:
     if task.depth:
         deque(model.generate(prompt, max_tokens=1), 0)  # the next call finds all but the last token cached
     start = perf_counter()
-    deque(model.generate(prompt, max_tokens=task.tokens if task.generating else 1, temperature=0, ignore_eos=True), 0)
+    most = task.tokens if task.generating else 1
+    deque(model.generate(prompt, draft=None, max_tokens=most, temperature=0, ignore_eos=True), 0)
     return task.tokens / (perf_counter() - start)
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from datetime import date, datetime, time
 from functools import partial
 from hashlib import blake2b
-from typing import Any, Literal
+from typing import Any
 
-from lanewise.engine.model import Model
+from lanewise.engine.model import Drafter, Model
 from lanewise.engine.sampling.options import NAMES, Options
 from lanewise.integrations.batch.lines import Line, parse, windows
 from lanewise.integrations.batch.records import DATE, record
@@ -62,7 +62,7 @@ class Job:
     task: Task
     model: Model
     batch: int = 16
-    draft: Model | Literal["lookup"] | None = None
+    draft: Drafter = "lookup"
     today: date = field(default_factory=date.today)  # for chat templates, wherever and whenever a line is answered
 
     def check(self) -> None:

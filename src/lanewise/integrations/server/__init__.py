@@ -1,7 +1,6 @@
 """Models behind HTTP. Each of the `protocols` translates its requests to a `Job`, and the replies back."""
 
 from collections.abc import Iterable, Mapping
-from typing import Literal
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -11,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from lanewise.engine.model import Model
+from lanewise.engine.model import Drafter, Model
 from lanewise.integrations.server.endpoint import Endpoint
 from lanewise.integrations.server.errors import ApiError
 from lanewise.integrations.server.guard import Guard
@@ -24,7 +23,7 @@ def create_app(
     models: Model | Mapping[str, Model],
     *,
     api_key: str | None = None,
-    draft: Model | Literal["lookup"] | None = None,
+    draft: Drafter = "lookup",
     origins: Iterable[str] = (),
     max_requests: int = REQUESTS,
 ) -> Starlette:

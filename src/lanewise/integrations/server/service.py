@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
-from typing import Literal
 
-from lanewise.engine.model import Model
+from lanewise.engine.model import Drafter, Model
 from lanewise.engine.reply import Reply
 from lanewise.engine.sampling.options import check_number
 from lanewise.integrations.server import limits
@@ -27,17 +26,18 @@ def name_of(source: str) -> str:
 class Service:
     """Only its event loop's thread changes it."""
 
-    def __init__(self, models: Mapping[str, Model], draft: Model | Literal["lookup"] | None, max_requests: int) -> None:
+    def __init__(self, models: Mapping[str, Model], draft: Drafter, max_requests: int) -> None:
         self.models, self.metrics, self.started = dict(models), Metrics(models), int(time.time())
         self.most, self.taken = check_number("max_requests", max_requests, Integral, 1), 0
         if not models:
             raise ValueError("there is no model to serve")
         generating = next((model for model in models.values() if "generate" in model.tasks), None)
-        if draft and not generating:
+        if isinstance(draft, Model) and not generating:
             raise ValueError("a draft needs a model that generates")
         if generating:
             generating.generate([0], draft=draft).cancel()  # which refuses a draft that does not suit it
-        self.drafts = {generating: draft}
+        others: Drafter = "lookup" if draft else None
+        self.drafts = {model: draft if model is generating else others for model in models.values()}
 
     def find(self, name: str | None, task: str | None) -> tuple[str, Model]:
         """By its name. Many clients send one of their own, which is taken for the only model that can do the task."""
@@ -95,7 +95,7 @@ class Exchange:
 
     def _replies(self, model: Model, job: Job) -> list[Reply]:
         """Choices take successive seeds. If nobody is left to take the replies, they are dropped, and so cancelled."""
-        keywords, draft, replies = job.keywords(model), self.service.drafts.get(model), []
+        keywords, draft, replies = job.keywords(model), self.service.drafts[model], []
         try:
             for prompt in job.prompts:
                 for choice in range(job.n):
