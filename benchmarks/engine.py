@@ -1,6 +1,6 @@
 """Times what `lanewise bench --end-to-end` leaves out: start-up, memory, batches, sampling and scoring.
 
-python benchmarks/engine.py MODEL.gguf [DRAFT.gguf]
+python benchmarks/engine.py MODEL.gguf
 """
 
 import inspect

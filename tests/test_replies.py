@@ -12,6 +12,8 @@ from test_text import CONTROL, LETTERS, NORMAL, byte_level
 
 from lanewise.text.grammar import answer_grammar
 from lanewise.text.replies import Call, Content, Reasoning, syntaxes
+from lanewise.text.replies.style import Stage
+from lanewise.text.replies.writing import write_calls
 
 
 def template(call="", before="", after="", between="", words="", opening=""):
@@ -298,6 +300,31 @@ def test_a_reply_is_the_answer_or_calls(family):
         if len(kinds) > 1:
             break
     assert kinds == {Content, Call}
+
+
+@pytest.mark.parametrize("tokenizer", [WITH_CONTROLS, WITH_WORDS], ids=["controls", "words"])
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_strict_tools_leave_text_free_and_hold_calls_to_their_schema(family, tokenizer):
+    if "DEEPSEEK" in family and tokenizer is WITH_WORDS:
+        pytest.skip("its markers are always control tokens")
+    strict = [{**TOOLS[0], "function": TOOLS[0]["function"] | {"strict": True}}]
+    form = form_of(family, tokenizer, strict)
+    grammars = [{"lark_grammar": form.grammar(False)}]
+    syntax = form.style.syntax
+    opening = form.style.thinking.closing + form.style.thinking.after_closing if form.stage is Stage.REASONING else ""
+
+    def call(days):
+        if syntax is syntaxes.GEMMA:
+            return f'<|tool_call>call:sky{{days:{days},town:<|"|>Oslo<|"|>}}<tool_call|>'
+        return write_calls(syntax, [{"name": "sky", "arguments": {"town": "Oslo", "days": days}}])
+
+    prose = "If a < b, [see] {this} <tool <b>"
+    assert accepts(tokenizer, grammars, opening + (syntaxes.FINAL if syntax is syntaxes.HARMONY else "") + prose)
+    assert accepts(tokenizer, grammars, opening + call(3))
+    assert not accepts(tokenizer, grammars, opening + call(99))
+    if syntax.opening:
+        assert accepts(tokenizer, grammars, opening + prose + call(3))
+        assert not accepts(tokenizer, grammars, opening + prose + call(99))
 
 
 @pytest.mark.parametrize(

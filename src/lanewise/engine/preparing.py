@@ -90,6 +90,6 @@ def _constrainer(reader: PromptReader, options: Options, form: ReplyForm | None)
     if not grammars:
         return None
     if options.ignore_eos:
-        raise ValueError("ignore_eos cannot go with a tool_choice that forces a call")
+        raise ValueError("ignore_eos cannot go with a forced call, or with strict tools")
     name = f"the {options.constraint}" if options.constraint else "the tools' parameters"
     return partial(reader.tokenizer.constraint, grammars, name)

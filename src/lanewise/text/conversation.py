@@ -27,6 +27,7 @@ class Prompter:
 
     def __init__(self, source: str, named_tokens: Mapping[str, str], quoter: Quoter, ends: Set[str]) -> None:
         self._template, self._quoter, self._ends = ChatTemplate(source), quoter, ends
+        self.variables = self._template.variables
         self._constants = {"tools": None, "documents": None, "add_generation_prompt": False, **named_tokens}
         self._has_channels = any(CHANNEL in string for string in self._template.strings)
         with sharing_time():
@@ -51,7 +52,7 @@ class Prompter:
         if self._has_channels:
             messages = standardise([*map(with_channels_apart, messages)], self._template.strings)
         messages = [*map(self._quoted, messages)]
-        if "tools" in variables and "tools" not in self._template.variables:
+        if "tools" in variables and "tools" not in self.variables:
             messages = self._with_tools(messages, variables.pop("tools"))
         if continued:
             messages[-1] = _with_cut(messages[-1], continued)
@@ -65,7 +66,7 @@ class Prompter:
         if opens_reply and self.style.syntax is GEMMA and text.endswith(GEMMA_TURN_END):
             # After results, it counts on the turn being open, but closes it if there was text beside the calls.
             return text.removesuffix(GEMMA_TURN_END) + self.style.header
-        always_opens = "add_generation_prompt" not in self._template.variables
+        always_opens = "add_generation_prompt" not in self.variables
         return self._without_opening(text) if always_opens and not opens_reply else text
 
     def _checked(self, variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,8 +78,8 @@ class Prompter:
                 raise TypeError(f"{name} must be a list of dicts")
             if listed:
                 checked[name] = listed
-        if unread := [name for name in checked if name not in self._template.variables | {"tools"}]:
-            known = self._template.variables - {"messages", "add_generation_prompt", "bos_token", "eos_token"}
+        if unread := [name for name in checked if name not in self.variables | {"tools"}]:
+            known = self.variables - {"messages", "add_generation_prompt", "bos_token", "eos_token"}
             raise UnknownOptionError(
                 f"unknown option {unread[0]!r}: this model's chat template never reads it. "
                 f"Its variables are: {', '.join(sorted(known)) or 'none':.300}"

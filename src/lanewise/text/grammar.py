@@ -10,11 +10,10 @@ from llguidance.gbnf_to_lark import any_to_lark
 from numpy.typing import NDArray
 
 from lanewise.text.failures import SchemaError
-from lanewise.text.vocabulary import Vocabulary
+from lanewise.text.vocabulary import LEAD, Vocabulary
 
 GAP = r"[ \t\n]{1,40}"  # with no bound, a model that would rather write prose writes spaces for ever
 MAX_SIZE = 1 << 20  # characters of a schema, a regular expression or a grammar
-_LEAD = "\x02"  # it merges with nothing, and takes the space that SentencePiece puts in front of a text
 
 Grammar = dict[str, Any]  # one of those in llguidance's list
 
@@ -115,12 +114,12 @@ class _Tokens:
         self.tokens = [*pieces, b"<end>"]
         self.eos_token_id = vocabulary.size
         self.special_token_ids = [*vocabulary.controls, self.eos_token_id]  # which a grammar can only name
-        self._encode, self._skipped = encode, len(encode(_LEAD))
+        self._encode, self._skipped = encode, len(encode(LEAD))
         plain = ((token, piece) for token, piece in enumerate(pieces) if token not in vocabulary.controls)
         self._bytes = {piece[0]: token for token, piece in plain if len(piece) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokens for exactly these bytes, even where encoding would normalise them."""
-        tokens = self._encode(_LEAD + text.decode())[self._skipped :]
+        tokens = self._encode(LEAD + text.decode())[self._skipped :]
         is_exact = b"".join(self.tokens[token] for token in tokens) == text
         return tokens if is_exact else [self._bytes[byte] for byte in text if byte in self._bytes]

@@ -1,7 +1,7 @@
 """`Tokenizer`: text and conversations to tokens, and back."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from datetime import datetime
 from functools import lru_cache, partial
 from itertools import groupby
@@ -17,7 +17,7 @@ from lanewise.text.replies.lark import Alphabet
 from lanewise.text.replies.offer import checked_offer
 from lanewise.text.replies.style import PLAIN_STYLE, Style
 from lanewise.text.templates import Templates
-from lanewise.text.vocabulary import Reader, Vocabulary
+from lanewise.text.vocabulary import LEAD, Reader, Vocabulary
 
 if TYPE_CHECKING:
     import tokenizers
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 _CHARACTERS_TO_TRY = 2  # for each token that is wanted
 _MARGIN = 256  # tokens; cutting a text short changes only the last few
-_LEAD = "\x02"  # it merges with nothing, and takes the space that SentencePiece puts in front of a text
 _WHITESPACE = re.compile(r"\s+")
 
 
@@ -172,6 +171,10 @@ class Tokenizer:
         tokens = self._frame.head + infill.frame(before, self._unspaced(suffix, most))
         return tokens[:most], self.stops | infill.stops
 
+    def template_variables(self, has_tools: bool = False) -> Set[str]:
+        """The names that the model's chat template reads."""
+        return self._prompter(self._templates.source(None, has_tools)).variables
+
     def reply_form(
         self,
         prompt_tokens: Sequence[int],
@@ -229,7 +232,7 @@ class Tokenizer:
     def _unspaced(self, text: str, most: int | None) -> list[int]:
         """Without the space that SentencePiece would put in front."""
         _check_text(text)
-        lead = _LEAD if self._space_first else ""
+        lead = LEAD if self._space_first else ""
         skipped = len(self._bare(lead, None))
         return self._bare(lead + text, None if most is None else most + skipped)[skipped:]
 

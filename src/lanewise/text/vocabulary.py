@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 
 SPACE = "▁"  # as SentencePiece writes it
+LEAD = "\x02"  # it merges with nothing, and takes the space that SentencePiece puts in front of a text
 
 # Files often declare one end token and use another, so these count wherever they are found, as in llama.cpp.
 _END_NAMES = (

@@ -13,6 +13,7 @@ from lanewise.engine.sampling.logprobs import Logprob
 
 _NOT_VARIABLES = {*KEYWORDS, "draft", "prompt", "messages", "chat_template", "clock", "special", "tools", "most"}
 _NO_REASONING = "none", "minimal"
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates know only three
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,10 @@ class Job:
         if not (effort := self.reasoning_effort):
             return dict(self.variables)
         read = model.tokenizer.template_variables(bool(self.options.get("tools")))
-        switches = {"reasoning_effort": effort, "enable_thinking": effort not in _NO_REASONING}
+        switches = {
+            "reasoning_effort": _NEAREST_EFFORT.get(effort, effort),
+            "enable_thinking": effort not in _NO_REASONING,
+        }
         return {name: value for name, value in switches.items() if name in read} | dict(self.variables)
 
 

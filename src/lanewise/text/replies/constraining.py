@@ -27,10 +27,20 @@ class ReplyGrammar:
         endings = []
         if self._offer.schemas:
             endings.append(rules.rule(rules.marker(END + START) if is_in_message else "", self._calls()))
-        if has_answer and not self._offer.is_required:
+        if not self._offer.is_required:
             needs_header = is_harmony and not is_in_message
-            endings.append(rules.rule(rules.marker(FINAL) if needs_header else "", "@answer"))
+            content = "@answer" if has_answer else self._free_content()
+            endings.append(rules.rule(rules.marker(FINAL) if needs_header else "", content))
         return rules.grammar(rules.rule(self._reasoning(stage), rules.choice(endings)))
+
+    def _free_content(self) -> str:
+        """Any text in which the parser finds no call; and then calls, where a marker can tell them from it."""
+        rules, syntax = self._rules, self._syntax
+        if syntax is HARMONY:
+            return rules.text_without(END)
+        if not (syntax.opening or syntax.before_name):
+            return rules.text_without('{"name"', first_not="{")
+        return rules.rule(rules.text_before(syntax.trigger), rules.rule(self._calls()) + "?")
 
     def _reasoning(self, stage: Stage) -> str:
         rules, thinking = self._rules, self._thinking

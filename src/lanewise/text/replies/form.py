@@ -23,6 +23,6 @@ class ReplyForm:
 
     def grammar(self, has_answer: bool) -> str | None:
         """In llguidance's Lark; None if nothing needs constraining. With `has_answer`, the content is `@answer`."""
-        if not has_answer and not self.offer.is_required:
+        if not (has_answer or self.offer.is_required or self.offer.is_strict):
             return None
         return ReplyGrammar(self.style, self.offer, self.alphabet).write(self.stage, has_answer)

@@ -53,6 +53,19 @@ class Rules:
             return f"{self._named('TEXT', f'{body} {quoted(padding)}')} {control}"
         return self._named("TEXT", f"{body} {quoted(padding + closing)}")
 
+    def text_without(self, marker: str, first_not: str = "") -> str:
+        """`first_not` is a character that may not be the first, after any whitespace."""
+        start = rf" & /\s*([^\s{_coded(first_not)}](?s:.*))?/" if first_not else ""
+        return self._named("TEXT", f"/{_free_of([marker])}/{start}")
+
+    def text_before(self, marker: str) -> str:
+        """Any text, up to a marker that is one lexeme."""
+        if self._control(marker):
+            return self.text_without(marker)
+        # The lexer takes the longest match, so a start of the marker counts as text only if the rest does not follow.
+        starts = [quoted(marker[:length]) for length in range(1, len(marker))]
+        return self.choice([f"/[^{_coded(marker[0])}]+/", *starts]) + "*"
+
     def members(self, members: Sequence[tuple[str, bool]], separator: str) -> str:
         """Expressions in their order, each with whether it is required."""
         first = later = '""'  # the remaining members: before any has been written, and after one has

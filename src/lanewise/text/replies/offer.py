@@ -14,6 +14,7 @@ class Offer:
     schemas: Mapping[str, Mapping[str, Any]]  # the parameters of each tool that may be called
     is_required: bool
     is_parallel: bool
+    is_strict: bool = False  # a tool asks that its calls fit its schema, forced or not
 
 
 def checked_offer(tools: object, choice: object, is_parallel: object) -> Offer:
@@ -22,7 +23,7 @@ def checked_offer(tools: object, choice: object, is_parallel: object) -> Offer:
     schemas = _schemas(tools)
     match choice:
         case "auto" | None:
-            return Offer(schemas, False, is_parallel)
+            return Offer(schemas, False, is_parallel, _has_strict(tools))
         case "none":
             return Offer({}, False, is_parallel)
         case "required":
@@ -50,6 +51,10 @@ def _schemas(tools: object) -> dict[str, Mapping[str, Any]]:
             raise ValueError(f"two tools have the name {name!r:.80}")
         schemas[name] = schema
     return schemas
+
+
+def _has_strict(tools: Any) -> bool:
+    return any(tool.get("function", tool).get("strict") is True for tool in tools or ())
 
 
 def _function(tool: Mapping[str, Any], where: str) -> tuple[str, Mapping[str, Any]]:

@@ -23,7 +23,8 @@ class ReplyParser:
         self._cursor = Cursor()
         self._parts: list[Part] = []
         self._calls = Calls(self._cursor, offer, self._parts.append)
-        self._syntaxes = (style.syntax, *style.syntax.variants) if offer.schemas else ()
+        variants = () if offer.is_strict else style.syntax.variants  # the grammar does not hold these to a schema
+        self._syntaxes = (style.syntax, *variants) if offer.schemas else ()
         self._reading = self._channels(stage) if style.syntax is HARMONY else self._reply(style.thinking, stage)
 
     def push(self, text: str) -> list[Part]:

@@ -105,7 +105,7 @@ class Messages(Cacheable):
             return "none"
         configs = [self.output_config, *(turn.output_config for turn in self.messages if turn.role == "system")]
         if latest := next((each.effort for each in reversed(configs) if each.effort), None):
-            return latest if latest in _BUDGETS else "high"  # the most that open models' templates agree on
+            return latest
         return self.thinking.effort if self.thinking else None
 
 
