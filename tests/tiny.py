@@ -382,5 +382,13 @@ def write_gguf(path, architecture, metadata, tensors, formats=None, **writer_opt
 
 
 if __name__ == "__main__":  # writes the variants that are named after a folder
+    transformers.logging.disable_progress_bar()
     for variant in sys.argv[2:]:
-        write_gguf(Path(sys.argv[1], f"{variant}.gguf"), *gguf_parts(variant), formats=lambda _: "Q8_0")
+        if variant in IN_GGUF:
+            write_gguf(Path(sys.argv[1], f"{variant}.gguf"), *gguf_parts(variant), formats=lambda _: "Q8_0")
+        elif variant in VARIANTS:
+            save_folder(variant, Path(sys.argv[1], variant))
+        else:
+            import tiny_encoders
+
+            tiny_encoders.save_folder(variant, sys.argv[1])
