@@ -43,10 +43,11 @@ print(set(ends), first + "".join(stream) == text)
     assert python(set_up + code) == "{7} True"
 
 
-def test_a_model_goes_to_spawned_processes(python, set_up):
-    code = """
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=linux_only)])
+def test_a_model_goes_to_new_processes(python, set_up, method):
+    code = f"""
 import multiprocessing
-with multiprocessing.get_context("spawn").Pool(2) as pool:
+with multiprocessing.get_context({method!r}).Pool(2) as pool:
     print([np.array_equal(each, logits) for each in pool.map(model.logits, [prompt] * 2)])
 """
     assert python(set_up + code) == "[True, True]"
