@@ -43,8 +43,6 @@ for name, format in FORMATS.items():
     print(name, digest.hexdigest(), flush=True)
 
 for index, path in enumerate(sys.argv[1:]):
-    if Path(path).is_dir():
-        results = briefly(Path(path))
-    else:
-        results = in_full(path, 70 if index else 260)  # the first goes on into a second segment of attention
+    length = 70 if index else 260  # the first goes on into a second segment of attention
+    results = briefly(Path(path)) if Path(path).is_dir() else in_full(path, length)
     print(path, hashlib.sha256(results).hexdigest(), flush=True)

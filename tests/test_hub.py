@@ -29,6 +29,7 @@ def hub(tmp_path, monkeypatch):
             "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(server.cache),
             "HF_HUB_OFFLINE": False,
+            "HF_HUB_ETAG_TIMEOUT": constants.DEFAULT_ETAG_TIMEOUT,  # a vast one from the environment overflows
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
             "HF_HUB_DISABLE_TELEMETRY": True,
         }
