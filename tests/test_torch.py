@@ -87,6 +87,7 @@ def test_gradients_are_those_of_the_dequantised_layer(layer):
         layer(x)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # from opcheck's own copies
 def test_the_operator_is_registered_properly(layer):
     x = torch.randn(3, 256, requires_grad=True)
     torch.library.opcheck(torch.ops.lanewise.linear, (x, layer.packed["weight"].handle, layer.bias, 40, None))
