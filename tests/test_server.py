@@ -14,6 +14,8 @@ import tiny_encoders
 from serving import serving
 
 import lanewise as lw
+from lanewise.integrations.server.jobs import Job
+from lanewise.integrations.server.protocols.completions import Completion
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # as the SDK has completions
 
@@ -230,3 +232,33 @@ def test_fields_that_change_nothing_are_taken(http):
 def test_a_name_is_never_a_path_to_load(model, tiny_file):
     with serving({"a": model, "b": model}) as http:
         assert http.post("/v1/completions", json={"prompt": "x", "model": str(tiny_file("qwen3"))}).status_code == 404
+
+
+def test_half_a_surrogate_pair_is_a_replacement_character(http, model):
+    body = rb'{"model": "chat", "prompt": "a\ud83d \ud83d\ude00 \\ud83d \uDE00"}'
+    assert http.post("/tokenize", content=body).json()["tokens"] == model.tokenize("a\ufffd 😀 \\ud83d \ufffd")
+
+
+@pytest.mark.parametrize("wrong", [{"prompt": [1.5] * 99}, {"logit_bias": dict.fromkeys(map(str, range(99)), "a")}])
+def test_only_the_first_mistake_in_a_long_field_is_found(wrong):
+    with pytest.raises(pydantic.ValidationError) as raised:
+        Completion.parse(json.dumps({"prompt": "a"} | wrong).encode())
+    assert raised.value.error_count() <= 4
+
+
+def test_a_function_with_a_mistyped_type_is_not_taken_for_a_hosted_tool(sdk):
+    with pytest.raises(openai.BadRequestError, match="Function"):
+        sdk.chat.completions.create(model="chat", messages=HELLO, tools=[TOOLS[0] | {"type": "Function"}])
+
+
+def test_offsets_count_characters(sdk):
+    (choice,) = sdk.completions.create(model="chat", prompt="😀😀 a", echo=True, logprobs=0, max_tokens=0).choices
+    spelt = len(choice.logprobs.tokens[0]) if choice.logprobs.tokens[0].startswith("<") else 0  # a BOS
+    assert choice.logprobs.text_offset[-1] - spelt in (2, 3)
+
+
+@pytest.mark.parametrize(("asked", "given"), [("none", "low"), ("medium", "medium"), ("max", "high")])
+def test_a_template_gets_the_nearest_effort(tiny_file, asked, given):
+    model = lw.load(tiny_file("llama", "Q8_0"), chat_template="{{ reasoning_effort }}{{ messages[0].content }}")
+    job = Job(model=None, prompts=[HELLO], options={}, reasoning_effort=asked)
+    assert job.template_variables(model) == {"reasoning_effort": given}

@@ -183,7 +183,7 @@ def test_thinking_is_switched_in_the_template(ask, model):
         ({}, None),
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "low"),
         ({"thinking": {"type": "enabled", "budget_tokens": 31999}}, "high"),
-        ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}}, "high"),
+        ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}}, "max"),
         ({"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}, "none"),
         ({"messages": [*HELLO, {"role": "system", "content": [], "output_config": {"effort": "low"}}]}, "low"),
     ],

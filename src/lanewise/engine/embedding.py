@@ -47,13 +47,12 @@ class Embedder:
 
     def to_embed_tokens(self, tokens: Sequence[int]) -> Pooled:
         """They must be framed as the model frames a text. Another tokenizer's are not, and would give nonsense."""
-        ids, tokenizer = self._prompts.read(tokens, True, False, {}), self._prompts.tokenizer
-        starts, ends = (
-            not tokenizer.adds_bos or ids[:1] == [tokenizer.bos],
-            not tokenizer.adds_eos or ids[-1:] == [tokenizer.eos],
-        )
-        if not (ids and starts and ends):
+        tokenizer = self._prompts.tokenizer
+        starts = not tokenizer.adds_bos or list(tokens[:1]) == [tokenizer.bos]
+        ends = not tokenizer.adds_eos or list(tokens[-1:]) == [tokenizer.eos]
+        if not (tokens and starts and ends):
             raise ValueError("the tokens do not start and end as this model's do, so they are another's: send text")
+        ids = self._prompts.read(tokens, True, False, {})
         return self._request(ids, len(ids))
 
     def to_rerank(self, query: str, documents: Iterable[str], truncate: bool) -> list[Pooled]:

@@ -1,6 +1,7 @@
 """Output that follows a JSON schema, a regular expression or a grammar, through llguidance."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
@@ -14,6 +15,7 @@ from lanewise.text.vocabulary import LEAD, Vocabulary
 
 GAP = r"[ \t\n]{1,40}"  # with no bound, a model that would rather write prose writes spaces for ever
 MAX_SIZE = 1 << 20  # characters of a schema, a regular expression or a grammar
+_ABOUT_ONE_OF = re.compile(r"Enable 'coerce_one_of'.*")  # which is no option of ours
 
 Grammar = dict[str, Any]  # one of those in llguidance's list
 
@@ -87,7 +89,8 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise SchemaError(f"{self._name} cannot be followed: {' '.join(self._matcher.get_error().split()):.300}")
+            cause = _ABOUT_ONE_OF.sub("Use anyOf", " ".join(self._matcher.get_error().split()))
+            raise SchemaError(f"{self._name} cannot be followed: {cause:.300}")
 
 
 class Grammars:

@@ -33,7 +33,7 @@ class Endpoint:
         request, start, status = Request(scope, receive), monotonic(), _HUNG_UP
         try:
             with self._service.exchange() as exchange:
-                body = self._body.model_validate_json(await _read(request))
+                body = self._body.parse(await _read(request))
                 status = await _first_of(self._respond(exchange, body, request, send), _hang_up(receive))
         except ClientDisconnect:
             pass

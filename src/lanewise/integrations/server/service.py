@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from numbers import Integral
 from pathlib import Path
 
@@ -67,7 +68,7 @@ class Exchange:
 
     def __init__(self, service: Service) -> None:
         self.service, self._start = service, time.monotonic()
-        self._places = 0
+        self._places, self._is_closed = 0, False
         self._answer: Answer | None = None
 
     def reserve(self, places: int) -> None:
@@ -97,10 +98,11 @@ class Exchange:
         """Choices take successive seeds. If nobody is left to take the replies, they are dropped, and so cancelled."""
         keywords, draft, replies = job.keywords(model), self.service.drafts[model], []
         try:
-            for prompt in job.prompts:
-                for choice in range(job.n):
-                    seed = {"seed": keywords["seed"] + choice} if "seed" in keywords else {}
-                    replies.append(model.generate(prompt, draft=draft, **keywords | seed))
+            for prompt, choice in product(job.prompts, range(job.n)):
+                if self._is_closed:
+                    break
+                seed = {"seed": (keywords["seed"] + choice) % 2**64} if "seed" in keywords else {}
+                replies.append(model.generate(prompt, draft=draft, **keywords | seed))
         except BaseException:
             for reply in replies:
                 reply.cancel()
@@ -108,6 +110,7 @@ class Exchange:
         return replies
 
     def close(self) -> None:
+        self._is_closed = True
         self.service.taken -= self._places
         if answer := self._answer:
             for reply in answer.replies:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from lanewise.engine.sampling.logprobs import Logprob
-from lanewise.integrations.server.body import given
+from lanewise.integrations.server.body import Many, given
 from lanewise.integrations.server.jobs import Answer, Job
 from lanewise.integrations.server.protocols.openai import Generating, as_events, heading, usage_of
 from lanewise.integrations.server.service import Exchange
@@ -16,19 +16,19 @@ from lanewise.text import Tokenizer
 
 
 class Chat(Generating):
-    messages: Annotated[list[Json], Field(min_length=1)]
+    messages: Annotated[Many[Json], Field(min_length=1)]
     max_completion_tokens: int | None = None
-    tools: list[Json] = []
+    tools: Many[Json] = []
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     reasoning_effort: str | None = None
     chat_template_kwargs: Json = {}
-    documents: list[Json] | None = None
+    documents: Many[Json] | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
-    modalities: list[Literal["text"]] = []
+    modalities: Many[Literal["text"]] = []
     verbosity: Literal["medium"] = "medium"
 
     def job(self) -> Job:
@@ -54,7 +54,7 @@ def _own_tools(tools: list[Json]) -> list[Json]:
     """A hosted tool, such as a web search, is one that this server lacks. So the model is not shown it."""
     if any(tool.get("type") == "custom" for tool in tools):
         raise ValueError("tools of the type custom are not supported here: use a function, or /v1/responses")
-    return [tool for tool in tools if tool.get("type", "function") == "function"]
+    return [tool for tool in tools if tool.get("type", "function") == "function" or "function" in tool]
 
 
 async def answer(exchange: Exchange, chat: Chat) -> Json | Stream:

@@ -1,6 +1,7 @@
 """OpenAI's `/v1/completions`."""
 
 import asyncio
+import codecs
 from collections.abc import AsyncIterator, Sequence
 from math import nan
 from typing import Annotated, NamedTuple
@@ -9,18 +10,18 @@ from pydantic import Field, StrictInt
 
 from lanewise.engine.model import Model
 from lanewise.engine.sampling.logprobs import MAX_TOP_LOGPROBS, Logprob
-from lanewise.integrations.server.body import given
+from lanewise.integrations.server.body import Many, given
 from lanewise.integrations.server.jobs import Answer, Job
 from lanewise.integrations.server.protocols.openai import Generating, as_events, heading, usage_of
 from lanewise.integrations.server.service import Exchange
 from lanewise.integrations.server.wire import Json, Stream, finite
 from lanewise.text import Tokenizer
 
-type Tokens = list[StrictInt]
+type Tokens = Many[StrictInt]
 
 
 class Completion(Generating):
-    prompt: str | Tokens | list[str] | list[Tokens]
+    prompt: str | Tokens | Many[str] | Many[Tokens]
     max_tokens: int | None = 16
     suffix: str | None = None
     echo: bool = False
@@ -53,7 +54,7 @@ async def answer(exchange: Exchange, completion: Completion) -> Json | Stream:
     if completion.echo:  # first, so that generating then finds each prompt in the cache
         _, model = exchange.service.find(job.model, "generate")
         exchange.reserve(len(job.prompts) * job.n)
-        prompts = await asyncio.to_thread(_tokens, model, completion)
+        prompts = await asyncio.to_thread(_tokens, model, completion, job)
         echoes = await asyncio.gather(
             *(_echo(model, completion, *each) for each in zip(completion.prompts, prompts, strict=True))
         )
@@ -67,7 +68,8 @@ async def answer(exchange: Exchange, completion: Completion) -> Json | Stream:
     return head | {"choices": whole, "usage": usage_of(started.usage)}
 
 
-def _tokens(model: Model, completion: Completion) -> list[list[int]]:
+def _tokens(model: Model, completion: Completion, job: Job) -> list[list[int]]:
+    model.generate([0], **job.keywords(model)).cancel()  # a bad option is refused before the work of scoring
     return [model.prompt_tokens(prompt, special=completion.special) for prompt in completion.prompts]
 
 
@@ -84,6 +86,7 @@ class _Choice:
     def __init__(self, index: int, tokenizer: Tokenizer, completion: Completion, echo: _Echo) -> None:
         self._index, self._tokenizer, self._echo = index, tokenizer, echo
         self._has_logprobs, self._offset = completion.logprobs is not None, 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def more(self, text: str, logprobs: Sequence[Logprob], finish_reason: str | None = None) -> Json:
         echo, self._echo = self._echo, _Echo()
@@ -96,7 +99,7 @@ class _Choice:
         tokens, offsets = [self._spelling(each.token) for each in logprobs], []
         for each in logprobs:
             offsets.append(self._offset)
-            self._offset += len(self._tokenizer.piece(each.token).decode(errors="replace"))
+            self._offset += len(self._decoder.decode(self._tokenizer.piece(each.token)))
         tops = [{**each.top, each.token: each.logprob} for each in logprobs]
         return {
             "tokens": tokens,

@@ -13,12 +13,12 @@ from lanewise.engine.embedding import Embedder
 from lanewise.engine.reply import Usage
 from lanewise.engine.scheduling.scoring import Pooled
 from lanewise.integrations.server import limits
-from lanewise.integrations.server.body import Body
+from lanewise.integrations.server.body import Body, Many
 from lanewise.integrations.server.service import Exchange
 from lanewise.integrations.server.wire import Json
 
-type Tokens = Annotated[list[StrictInt], Field(min_length=1)]
-type Several[T] = Annotated[list[T], Field(min_length=1, max_length=limits.TEXTS)]
+type Tokens = Annotated[Many[StrictInt], Field(min_length=1)]
+type Several[T] = Annotated[Many[T], Field(min_length=1, max_length=limits.TEXTS)]
 
 
 class Embedding(Body):

@@ -4,12 +4,12 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, FailFast, Field
 
 from lanewise.engine.reply import Usage
 from lanewise.integrations.openai import schema_of
 from lanewise.integrations.server import limits
-from lanewise.integrations.server.body import Body, Stop, Stops, given
+from lanewise.integrations.server.body import Body, Many, Stop, Stops, given
 from lanewise.integrations.server.jobs import Answer
 from lanewise.integrations.server.wire import Json, event, new_id
 
@@ -48,10 +48,10 @@ class Generating(Body):
     repetition_penalty: float | None = _also("repetition_penalty", "repeat_penalty")
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Annotated[dict[str, float], FailFast()] | None = None
     seed: int | None = None
     stop: Stop | Stops = []
-    stop_token_ids: Annotated[list[int], Field(max_length=limits.STOPS)] = []
+    stop_token_ids: Annotated[Many[int], Field(max_length=limits.STOPS)] = []
     ignore_eos: bool | None = None
     response_format: Json | None = None
     json_schema: Json | None = _also("json_schema", "guided_json")

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, Field, StrictInt
 from lanewise.engine.model import Model
 from lanewise.engine.preparing import KEYWORDS
 from lanewise.integrations.server import limits
-from lanewise.integrations.server.body import Body, given
+from lanewise.integrations.server.body import Body, Many, given
 from lanewise.integrations.server.jobs import Job
 from lanewise.integrations.server.service import Exchange
 from lanewise.integrations.server.wire import Json
@@ -24,15 +24,15 @@ class Tokenizing(Body):
     prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
     add_special: bool = Field(True, validation_alias=AliasChoices("add_special_tokens", "add_special"))
     parse_special: bool = True
-    messages: Annotated[list[Json], Field(min_length=1)] | None = None
-    tools: list[Json] | None = None
+    messages: Annotated[Many[Json], Field(min_length=1)] | None = None
+    tools: Many[Json] | None = None
     add_generation_prompt: bool | None = None
     chat_template_kwargs: Json = {}
 
 
 class Detokenizing(Body):
     model: str | None = None
-    tokens: Annotated[list[StrictInt], Field(max_length=limits.TOKENIZED)]
+    tokens: Annotated[Many[StrictInt], Field(max_length=limits.TOKENIZED)]
 
 
 async def tokenize(exchange: Exchange, body: Tokenizing) -> Json:

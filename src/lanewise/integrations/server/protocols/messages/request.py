@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from lanewise.integrations.server.body import Body, Stops, given
+from lanewise.integrations.server.body import Body, Many, Stops, given
 from lanewise.integrations.server.jobs import Job
 from lanewise.integrations.server.protocols.history import format_schema
 from lanewise.integrations.server.protocols.messages.tools import ToolChoice, Tools, shown_tools
@@ -52,7 +52,7 @@ class IdleEdit(Body):
 
 
 class ContextManagement(Body):
-    edits: list[IdleEdit] = []
+    edits: Many[IdleEdit] = []
 
 
 class Messages(Cacheable):
@@ -62,7 +62,7 @@ class Messages(Cacheable):
     }
     model: str | None = None
     system: Content[Text] = []
-    messages: Annotated[list[Turn], Field(min_length=1)]
+    messages: Annotated[Many[Turn], Field(min_length=1)]
     stream: bool = False
     max_tokens: int | None = None
     temperature: float | None = None
@@ -75,7 +75,7 @@ class Messages(Cacheable):
     output_config: OutputConfig = OutputConfig()
     output_format: Json | None = None  # as older clients send `output_config.format`
     context_management: ContextManagement = ContextManagement()
-    mcp_servers: Annotated[list[Json], Field(max_length=0)] = []
+    mcp_servers: Annotated[Many[Json], Field(max_length=0)] = []
 
     def job(self) -> Job:
         messages = as_messages([SystemTurn(role="system", content=self.system), *self.messages])

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import ConfigDict, Field
 
-from lanewise.integrations.server.body import Body
+from lanewise.integrations.server.body import Body, Many
 from lanewise.integrations.server.protocols.history import as_choice, as_tool, joined, usually, without_hosted
 from lanewise.integrations.server.protocols.messages.turns import Cacheable
 from lanewise.integrations.server.wire import Json
@@ -25,7 +25,7 @@ class Tool(Cacheable):
     name: str
     description: str = ""
     input_schema: Json | None = None
-    input_examples: list[Json] = []
+    input_examples: Many[Json] = []
     strict: bool = False
     defer_loading: bool = False
 
@@ -55,7 +55,7 @@ class HostedSearch(Body):
 
 
 type Tools = Annotated[
-    list[Annotated[Tool | HostedSearch, Field(discriminator="type"), usually("custom")]],
+    Many[Annotated[Tool | HostedSearch, Field(discriminator="type"), usually("custom")]],
     without_hosted("custom", *get_args(_Search)),
 ]
 

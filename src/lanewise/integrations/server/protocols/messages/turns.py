@@ -5,14 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from lanewise.integrations.server.body import Body
+from lanewise.integrations.server.body import Body, Many
 from lanewise.integrations.server.protocols.history import as_call, as_reply, as_result, joined, or_text, unpack
 from lanewise.integrations.server.wire import Json
 
 # Claude Code's differs between requests. Left at the head of the prompt, it would keep all the rest out of the cache.
 _STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\n]*;)*\n*")
 
-type Content[T] = Annotated[list[Annotated[T, Field(discriminator="type")]], or_text("text", type="text")]
+type Content[T] = Annotated[Many[Annotated[T, Field(discriminator="type")]], or_text("text", type="text")]
 
 
 class Cacheable(Body):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field
 
-from lanewise.integrations.server.body import Body
+from lanewise.integrations.server.body import Body, Many
 from lanewise.integrations.server.protocols.history import (
     as_call,
     as_reply,
@@ -24,7 +24,7 @@ class Part(Body):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-type Parts = Annotated[list[Annotated[Part, Field(discriminator="type")]], or_text("text", type="text")]
+type Parts = Annotated[Many[Annotated[Part, Field(discriminator="type")]], or_text("text", type="text")]
 
 
 def _text(parts: Parts) -> str:
@@ -108,7 +108,7 @@ class MoreTools(Item):
 
 type AnyItem = Message | Reasoning | FunctionCall | CustomCall | CallOutput | SearchOutput | MoreTools
 type Items = Annotated[
-    list[Annotated[AnyItem, Field(discriminator="type"), usually("message")]], or_text("content", role="user")
+    Many[Annotated[AnyItem, Field(discriminator="type"), usually("message")]], or_text("content", role="user")
 ]
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from lanewise.integrations.server.body import Body, given
+from lanewise.integrations.server.body import Body, Many, given
 from lanewise.integrations.server.jobs import Job
 from lanewise.integrations.server.protocols.history import format_schema, joined
 from lanewise.integrations.server.protocols.openai import ABOUT_DELIVERY
@@ -42,7 +42,7 @@ class Responses(Body):
     temperature: float | None = None
     top_p: float | None = None
     top_logprobs: int = 0
-    include: list[str] = []
+    include: Many[str] = []
     tools: Tools = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from lanewise.integrations.server.body import Body
+from lanewise.integrations.server.body import Body, Many
 from lanewise.integrations.server.protocols.history import as_choice, as_tool, joined, without_hosted
 from lanewise.integrations.server.wire import Json
 
@@ -66,11 +66,11 @@ class Namespace(Body):
     type: Literal["namespace"]
     name: str
     description: str = ""
-    tools: list[Annotated[Function | Custom, Field(discriminator="type")]]
+    tools: Many[Annotated[Function | Custom, Field(discriminator="type")]]
 
 
 type Tools = Annotated[
-    list[Annotated[Function | Custom | Namespace | Search, Field(discriminator="type")]],
+    Many[Annotated[Function | Custom | Namespace | Search, Field(discriminator="type")]],
     without_hosted("function", "custom", "namespace", SEARCH),
 ]
 
