@@ -19,8 +19,8 @@ from lanewise.gates.peers.llama_bench import HUGE_PAGES
 
 _HOST = "127.0.0.1"
 _SECONDS_TO_LOAD = 600
-# Each conversation has a slot. They may share one cache, and flash attention is not always the faster.
-LLAMA_SETTINGS = "-fa on --kv-unified", "-fa on --no-kv-unified", "-fa off --no-kv-unified"
+# Flash attention is not always the faster. Nor is a slot for each conversation, since each computes a shared prefix.
+LLAMA_SETTINGS = "-fa on --kv-unified", "-fa off --no-kv-unified", "-fa on -np 1", "-fa off -np 1"
 _CONTEXT_FOR_A_SLOT = 1280
 
 
@@ -67,7 +67,8 @@ def our_command(model: str, threads: int) -> list[str]:
 def llama_command(folder: Path, model: str, threads: int, slots: int, setting: str) -> list[str]:
     if not (program := shutil.which("llama-server", path=folder)):
         raise ValueError(f"{folder} has no llama-server program")
-    options = f"-t {threads} -np {slots} -c {slots * _CONTEXT_FOR_A_SLOT} -lm none {setting}"
+    parallel = "" if "-np" in setting else f"-np {slots}"
+    options = f"-t {threads} {parallel} -c {slots * _CONTEXT_FOR_A_SLOT} -lm none {setting}"
     return [program, "-m", model, *options.split()]
 
 
