@@ -112,6 +112,15 @@ def qwen35_4b(kept: slice) -> Design:
     return Design("qwen35", settings, outer, as_q4_k_m(blocks)[kept])
 
 
+def qwen35_4b_predicting(kept: slice) -> Design:
+    """With a block for multi-token prediction."""
+    design, (width, hidden, kv_heads) = qwen35_4b(kept), (2560, 9216, 4)
+    around = matrices("Q8_0", eh_proj=(width, 2 * width)) | norms(enorm=width, hnorm=width, shared_head_norm=width)
+    block = qwen35_mixer("Q4_K", width, kv_heads, 3) | mlp("Q4_K", width, hidden)
+    block |= {f"nextn.{name}": each for name, each in around.items()}
+    return design._replace(settings=design.settings | {"nextn_predict_layers": 1}, blocks=[*design.blocks, block])
+
+
 def qwen35_35b(experts: str, kept: slice) -> Design:
     """What every token reads is in Q6_K."""
     width, hidden, kv_heads = 2048, 512, 2
@@ -210,6 +219,7 @@ def gpt_oss_20b(kept: slice) -> Design:
 
 MODELS: dict[str, Callable[[slice], Design]] = {
     "qwen3.5-4b-Q4_K_M": qwen35_4b,
+    "qwen3.5-4b-mtp-Q4_K_M": qwen35_4b_predicting,
     "gemma-4-e2b-Q4_K_M": gemma4_e2b,
     "lfm2-1.2b-Q4_K_M": lfm2_1b,
     "gpt-oss-20b-MXFP4": gpt_oss_20b,

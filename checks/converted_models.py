@@ -16,14 +16,15 @@ from unittest.mock import patch
 import convert_hf_to_gguf
 import hybrid_cases
 import numpy as np
-import safetensors.torch
 import tiny
+import tiny_prediction
 import torch
 import transformers
 from conversion.base import ModelBase, TextModel
 from conversion.gemma import Gemma2Model, Gemma4Model
 from conversion.glm import Glm4MoeLiteModel
 from conversion.phi import Phi3MiniModel
+from conversion.qwen import Qwen3_5TextModel
 
 import lanewise as lw
 
@@ -62,7 +63,9 @@ CASES = {name: Case(name) for name in tiny.VARIANTS if name not in _REFUSED} | {
     "phi3": Case("phi3", unlike_llama_cpp="it ignores Phi-3's window"),
     "deepseek_v2": Case("deepseek_v2", unlike_llama_cpp="it knows a Lite model by its count of blocks"),
     "deepseek_v2_groups": Case("deepseek_v2_groups", unlike_llama_cpp="it ranks V2's groups as it does V3's"),
-    "prediction block": Case("qwen35", _REAL_EPSILON | {"mtp_num_hidden_layers": 1}, predicts=True),
+    "prediction block": Case(
+        "qwen35", {"mtp_num_hidden_layers": 1}, predicts=True, unlike_llama_cpp="see _REAL_EPSILON"
+    ),
     "YaRN with attn_factor": Case("qwen3", {"rope_parameters": _YARN | {"attn_factor": 0.878}}),
     "no shared expert": Case("qwen3moe", {"shared_expert_intermediate_size": 0}),
     "fused attention": Case("qwen2", options=["--fuse-qkv"]),
@@ -83,6 +86,8 @@ def check_models(binaries: Path | None) -> Iterator[tuple[bool, str]]:
     for variant in _ADAPTED:
         with TemporaryDirectory() as folder:
             yield from check_adapter(variant, Path(folder))
+    with TemporaryDirectory() as folder:
+        yield from check_assistant(Path(folder))
 
 
 def check_case(case: Case, folder: Path, binaries: Path | None) -> Iterator[tuple[bool, str]]:
@@ -90,13 +95,15 @@ def check_case(case: Case, folder: Path, binaries: Path | None) -> Iterator[tupl
     config.write_text(json.dumps(json.loads(config.read_text()) | case.config))
     hybrid_cases.as_published(folder)
     if case.predicts:
-        add_prediction_block(folder / "model.safetensors", tiny.reference(case.variant))
+        tiny_prediction.add_block(folder, case.variant)
     model = lw.load(path := convert(folder, case.options))
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **case.lost)
     with torch.no_grad():
         error = distance(model.logits(TOKENS), reference(torch.tensor(TOKENS)[None]).logits[0].numpy())
     dropped = f", less the {' and '.join(case.lost)} that the converter drops" if case.lost else ""
     yield error < CLOSE, f"logits within {error:.1e} of transformers'{dropped}"
+    if case.predicts:
+        yield check_guesses(model, case.variant)
     if model.tokenize(TEXT) != transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(TEXT):
         yield False, "its tokens are not transformers'"
     if binaries and not case.unlike_llama_cpp:
@@ -106,6 +113,27 @@ def check_case(case: Case, folder: Path, binaries: Path | None) -> Iterator[tupl
         ours = model.logits(tokens)[CONTEXT // 2 : -1]
         error = distance(centred(ours), centred(theirs))
         yield error < CLOSE, f"logits within {error:.1e} of llama.cpp's"
+
+
+def check_guesses(model: lw.Model, variant: str) -> tuple[bool, str]:
+    prompt = [int(token) for token in TOKENS[:20]]
+    tokens, rounds = tiny_prediction.guesses_of(model, prompt, 8)
+    length, guesses = max(rounds.items(), key=lambda each: len(each[1]))
+    ids, found = zip(*guesses, strict=True)
+    expected = tiny_prediction.expected_log_probabilities(variant, (prompt + tokens)[:length], ids)
+    error = max(abs(ours - theirs) for ours, theirs in zip(found, expected, strict=True))
+    return error < 0.02, f"its guesses' log probabilities within {error:.1e} of the reference's"
+
+
+def check_assistant(folder: Path) -> Iterator[tuple[bool, str]]:
+    """Each form of it on each form of its model."""
+    base, own = tiny.save_folder("gemma4", folder / "base"), folder / "assistant"
+    tiny_prediction.assistant("gemma4").save_pretrained(own)
+    for path in base.glob("tokenizer*"):
+        path.copy_into(own)
+    for model, assistant in product((base, convert(base, ())), (own, convert(own, ()))):
+        passed, line = check_guesses(lw.load(model, assistant=assistant), "gemma4")
+        yield passed, f"the assistant {assistant.name} on {model.name}: {line}"
 
 
 def check_adapter(variant: str, folder: Path) -> Iterator[tuple[bool, str]]:
@@ -122,22 +150,13 @@ def check_adapter(variant: str, folder: Path) -> Iterator[tuple[bool, str]]:
         yield error < 2 * CLOSE, f"{variant}: {term.name} on {model.name}: logits within {error:.1e} of PEFT's"
 
 
-def add_prediction_block(path: Path, model: Any) -> None:
-    """transformers does not save one, so it is a copy of the last block."""
-    size = model.config.hidden_size
-    block = {f"layers.0.{name}": values for name, values in model.model.layers[-1].state_dict().items()}
-    block |= {f"{name}.weight": torch.ones(size) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    block["fc.weight"] = torch.ones(size, 2 * size)
-    tensors = safetensors.torch.load(path.read_bytes()) | {f"mtp.{name}": values for name, values in block.items()}
-    safetensors.torch.save_file(tensors, path, {"format": "pt"})
-
-
 def convert(folder: Path, options: Sequence[str]) -> Path:
     """The converter knows a pretokenizer only by a hash of a published vocabulary, so it is told the tiny one's."""
     path = folder / "model.gguf"
     with ExitStack() as stack:
         enter = stack.enter_context
         enter(patch("sys.argv", ["convert", str(folder), "--outtype", "f32", "--outfile", str(path), *options]))
+        enter(patch.object(Qwen3_5TextModel, "no_mtp", False))  # which --no-mtp would leave set
         enter(patch.object(TextModel, "get_vocab_base_pre", return_value="gpt-2"))
         enter(patch.object(ModelBase, "load_hparams", staticmethod(hybrid_cases.load_hparams)))
         for family in (

@@ -37,19 +37,19 @@ def test_it_survives_a_pickle(tiny_file, tmp_path):
         assert np.array_equal(pickle.loads(pickle.dumps(model)).logits(TOKENS), model.logits(TOKENS))
 
 
-def test_a_folder_with_vision_and_prediction_weights(tmp_path):
+def test_a_folder_with_weights_that_are_not_run(tmp_path):
     expected = lw.load(tiny.save_folder("qwen35", tmp_path)).logits(TOKENS)
     config, weights = tmp_path / "config.json", tmp_path / "model.safetensors"
     config.write_text(json.dumps({"model_type": "qwen3_5", "text_config": json.loads(config.read_text())}))
     tensors = {name.replace("language_model.", ""): values.copy() for name, values in load_file(weights).items()}
     tensors = {name.replace("model.", "model.language_model."): values for name, values in tensors.items()}
-    others = "model.visual.blocks.0.attn.qkv.weight", "mtp.fc.weight", "mtp.layers.0.input_layernorm.weight"
+    others = "model.visual.blocks.0.attn.qkv.weight", "mtp.layers.1.input_layernorm.weight"
     weights.unlink()
     save_file(tensors | {name: np.ones(8, np.float32) for name in others}, weights)
     assert np.array_equal(lw.load(tmp_path).logits(TOKENS), expected)
 
 
-def test_prediction_blocks_are_left_out(changed, expected):
+def test_a_prediction_block_with_no_input_is_left_out(changed, expected):
     settings = {"block_count": 5, "nextn_predict_layers": 1, "attention.recurrent_layers": [True] * 3 + [False] * 2}
     tensors = {f"blk.4.{name}.weight": np.ones(64, np.float32) for name in ("attn_norm", "nextn.enorm")}
     model = lw.load(changed(settings, tensors, "qwen35"))

@@ -11,7 +11,7 @@ OBSERVE = PassCosts.observe  # which the tests' own fixture replaces
 
 
 def guesses(lookup, tokens, most=4):
-    lookup.start(list(tokens), most, lambda _: 0)
+    lookup.start(list(tokens), None, most, lambda _: 0)
     return [guess.token for guess in lookup.guesses]
 
 

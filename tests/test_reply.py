@@ -134,3 +134,8 @@ def test_deltas_make_up_the_message_with_each_tokens_likeliest(model):
     exact = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
     for row, top in zip(exact, reply.top_logprobs, strict=True):
         assert [*top] == np.argsort(-row)[:4].tolist() and np.allclose([*top.values()], row[[*top]], atol=1e-5)
+
+
+def test_an_interval_gathers_deltas_after_the_first(model):
+    reply = model.generate("Once", max_tokens=100, ignore_eos=True, draft=None)
+    assert [len(delta.logprobs) for delta in reply.deltas(interval=3600)] == [1, 64, 35]

@@ -6,13 +6,14 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
 from test_settings import folder_with
+from tiny_prediction import add_block
 
 import lanewise as lw
 from lanewise.engine.state import sequence
@@ -29,6 +30,10 @@ def load(tmp_path_factory):
 
     @cache
     def path(name):
+        if name == "predicting":
+            return add_block(
+                folder_with({"max_position_embeddings": 2048}, "qwen35", tmp_path_factory.mktemp("long")), "qwen35"
+            )
         if name not in tiny.IN_GGUF:
             return folder_with({"max_position_embeddings": 2048}, name, tmp_path_factory.mktemp("long"))
         architecture, metadata, tensors = tiny.gguf_parts(name)
@@ -255,18 +260,23 @@ def random_request(rng, texts, drafts):
 
 _SETUPS = (0, None, 2), (1, 640, 1), (2, 640, 3), (3, 1500, 2)
 _FAMILIES = "gemma2", "gemma4", "gpt_oss", "phi3", "ministral3", "smollm3", "deepseek_v3"
-_FAMILIES += "qwen3next", "lfm2", "granite4moe", "nemotron_h"
+_FAMILIES += "qwen3next", "lfm2", "granite4moe", "nemotron_h", "predicting"
 
 
 @pytest.mark.parametrize(
-    ("name", "seed", "room", "threads"),
-    [(name, *setup) for name in KINDS.values() for setup in _SETUPS] + [(name, 1, 640, 2) for name in _FAMILIES],
+    ("name", "seed", "room", "threads", "cache"),
+    [(name, *setup, None) for name in KINDS.values() for setup in _SETUPS]
+    + [(name, 1, 640, 2, None) for name in _FAMILIES]
+    + [(name, 1, 640, 2, "Q8_0") for name in KINDS.values()],
 )
-def test_any_arrivals_cancellations_drafts_evictions_and_interrupts(name, seed, room, threads, load, monkeypatch):
+def test_any_arrivals_cancellations_drafts_evictions_and_interrupts(
+    name, seed, room, threads, cache, load, monkeypatch
+):
+    load = partial(load, cache=cache)
     monkeypatch.setattr(sequence, "WINDOWS_KEPT", 128)
     monkeypatch.setattr("lanewise.engine.scheduling.admission.WINDOWS_KEPT", 128)
     rng, model = np.random.default_rng(seed), load(name, room, threads=threads)
-    drafts = None, None, "lookup", load(name, room), load("qwen3"), model
+    drafts = None, "auto", "auto", load(name, room), load("qwen3"), model
     texts, live, made = [ids(rng, 300)], [], []
     for _ in range(400):
         action = rng.choice([*ACTIONS], p=[*ACTIONS.values()])

@@ -15,7 +15,7 @@ from lanewise.cli.terminal import note, printable, progress_bar
 from lanewise.engine import NUMERICS
 from lanewise.engine.loading.checkpoint import read_gguf
 from lanewise.engine.loading.filling import PLAIN_FLOATS
-from lanewise.engine.loading.load import main_format
+from lanewise.engine.loading.load import check_cache, main_format
 from lanewise.files.adapters import adapter_files
 from lanewise.integrations.batch.job import Job, Task
 from lanewise.integrations.batch.lines import open_lines
@@ -36,7 +36,7 @@ def batch(
     raw: Flag = False,
     special: Flag = False,
     var: Variables = (),
-    draft: str = "lookup",
+    draft: str = "auto",
     batch: Count = 16,
     date: datetime.date | None = None,
     ray: Annotated[list[str] | None, Parameter(consume_multiple=True, negative=())] = None,
@@ -58,7 +58,7 @@ def batch(
         system: A system message, for the lines that have none.
         raw: Continue each prompt, with no chat template. A model that has none always does.
         special: As --raw, and read the control tokens that a prompt spells as such.
-        draft: What guesses tokens ahead: lookup, a smaller model, or none. It changes the speed, and never the text.
+        draft: What guesses tokens ahead: auto, lookup, a smaller model, or none. It never changes the text.
         batch: The most replies that a model generates at once. It changes the speed, and never the text.
         date: Such as 2025-01-31, for a chat template that asks. By default, today, or a resumed job's own.
         ray: Run on Ray Data, on the cluster at the address that follows. With none, start a local cluster.
@@ -88,7 +88,8 @@ def batch(
         total, source = sum(1 for _ in lines), loading.find(model)
         adapter = loading.adapter and files_digest(adapter_files(loading.adapter))
         quantize = loading.quantize or source.quantize
-        setup = Setup(quantize, loading.context, loading.template, loading.pretokenizer, adapter)
+        cache = check_cache(loading.cache)
+        setup = Setup(quantize, loading.context, loading.template, loading.pretokenizer, adapter, cache)
         tasks = tagged_tasks(lines, source.path, task, setup)
         with open_output(output, tasks) as file:
             tally = _Tally(prompts)

@@ -28,7 +28,7 @@ def chat(
     *,
     system: str | None = None,
     var: Variables = (),
-    draft: str = "lookup",
+    draft: str = "auto",
     sampling: Sampling = USUAL_SAMPLING,
     tools: Tools = Tools(),
     loading: Loading = Loading(),
@@ -41,7 +41,7 @@ def chat(
     Args:
         model: A .gguf file, a Hugging Face folder, or a hub name such as owner/repo:Q4_K_M.
         system: A system message.
-        draft: What guesses tokens ahead: lookup, a smaller model, or none. It changes the speed, and never the text.
+        draft: What guesses tokens ahead: auto, lookup, a smaller model, or none. It never changes the text.
     """
     variables = template_variables(var)
     options = vars(sampling.options())

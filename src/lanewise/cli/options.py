@@ -28,6 +28,7 @@ Variables = Annotated[
         negative=(), show_default=False, help="NAME=VALUE for the chat template: enable_thinking=false. Repeatable."
     ),
 ]
+_DRAFT_WORDS: dict[str, Drafter] = {"auto": "auto", "lookup": "lookup", "none": None}
 _DRAFTS_SHARE = 0.25  # of --memory
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
@@ -107,6 +108,8 @@ class Loading:
         chat_template: A Jinja template, or a file with one, in place of the model's own.
         pretokenizer: For a GGUF file that does not name its own, such as llama-bpe.
         adapter: A LoRA adapter to apply: a PEFT folder, a .gguf file, or a hub name.
+        cache: The type of the keys and values: F16, which is the default, or Q8_0 for half the memory.
+        assistant: For Gemma 4, the small model that guesses its next tokens.
     """
 
     revision: str | None = None
@@ -118,6 +121,8 @@ class Loading:
     chat_template: str | None = None
     pretokenizer: str | None = None
     adapter: str | None = None
+    cache: str | None = None
+    assistant: str | None = None
 
     @cached_property  # since the file may be a pipe
     def template(self) -> str | None:
@@ -138,11 +143,13 @@ class Loading:
             chat_template=self.template,
             pretokenizer=self.pretokenizer,
             adapter=self.adapter,
+            cache=self.cache,
+            assistant=self.assistant,
         )
 
     def load_with_draft(self, source: str, draft: str) -> tuple[Model, Drafter]:
-        if draft in ("lookup", "none"):
-            return self.load(source), "lookup" if draft == "lookup" else None
+        if draft in _DRAFT_WORDS:
+            return self.load(source), _DRAFT_WORDS[draft]
         path, named_format = find_source(draft, check=check_architecture)
         own, drafts = self._memory_shares()
         model = self.load(source, own)

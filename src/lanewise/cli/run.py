@@ -16,7 +16,7 @@ def run(
     special: Flag = False,
     var: Variables = (),
     stdin: bool | None = None,
-    draft: str = "lookup",
+    draft: str = "auto",
     sampling: Sampling = USUAL_SAMPLING,
     tools: Tools = Tools(),
     loading: Loading = Loading(),
@@ -30,7 +30,7 @@ def run(
         raw: Continue the text, with no chat template. A model that has none always does.
         special: As --raw, and read the control tokens that the text spells as such.
         stdin: Wait for standard input however long it takes, or leave it unread.
-        draft: What guesses tokens ahead: lookup, a smaller model, or none. It changes the speed, and never the text.
+        draft: What guesses tokens ahead: auto, lookup, a smaller model, or none. It never changes the text.
     """
     raw, variables = raw or special, template_variables(var)
     check_framing(system, raw)

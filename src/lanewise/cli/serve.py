@@ -37,7 +37,7 @@ def serve(
     api_key: Annotated[str | None, Parameter(env_var="LANEWISE_API_KEY")] = None,
     allow_origin: Annotated[tuple[str, ...], Repeatable] = (),
     max_requests: Count = REQUESTS,
-    draft: str = "lookup",
+    draft: str = "auto",
     loading: Loading = Loading(),
 ) -> None:
     """Serve models to the clients of OpenAI's and Anthropic's APIs.
@@ -50,7 +50,7 @@ def serve(
         api_key: What clients must send.
         allow_origin: That of a web page which may call the server, such as http://localhost:3000. Repeatable.
         max_requests: The most replies that are under way or waiting.
-        draft: What guesses tokens ahead: lookup, a smaller model, or none. It changes the speed, and never the text.
+        draft: What guesses tokens ahead: auto, lookup, a smaller model, or none. It never changes the text.
     """
     if not (api_key or is_loopback(host)):
         raise ValueError(f"anyone who can reach {host or 'this machine'} could use the server: give it an --api-key")

@@ -26,6 +26,7 @@ from lanewise.engine.sampling.options import GREEDY, check_number, split_options
 from lanewise.engine.scheduling.generation import Generation, with_texts
 from lanewise.engine.scheduling.guessing.draft_model import DraftModel
 from lanewise.engine.scheduling.guessing.lookup import Lookup
+from lanewise.engine.scheduling.guessing.predicted import Predicted
 from lanewise.engine.scheduling.scoring import Evaluation, Readout, Scoring
 from lanewise.engine.scheduling.streams import in_order
 from lanewise.runtime import thread_count
@@ -35,7 +36,7 @@ from lanewise.text.messages import check_conversation, ends_with_reply
 _PROBE = "def f(x):\n    return 'Größe: 1234' # 你好"  # two vocabularies that agree on this are taken to be the same
 
 
-type Drafter = Model | Literal["lookup"] | None
+type Drafter = Model | Literal["auto", "lookup"] | None
 
 
 class _TextAndError(NamedTuple):
@@ -216,13 +217,14 @@ class Model:
 
     # Generating
 
-    def generate(self, prompt: Prompt, *, draft: Drafter = "lookup", **options: Any) -> Reply:
+    def generate(self, prompt: Prompt, *, draft: Drafter = "auto", **options: Any) -> Reply:
         """Continues a text or some tokens.
 
         Args:
             prompt: text, token ids, or messages as for `chat`.
-            draft: where guesses at the next tokens come from: "lookup" for the text so far, a smaller model with
-                the same vocabulary, or None. It changes the speed, and never the text.
+            draft: where guesses at the next tokens come from: "lookup" for the text so far, "auto" for that and any
+                layer that the model has for guessing, a smaller model with the same vocabulary, or None. It changes
+                the speed, and never the text.
             options: max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
                 frequency_penalty, logit_bias, ignore_eos, seed, stop, top_logprobs, and a schema, a regex or a grammar.
                 With `special=True`, the control tokens that a text spells are read as such. With a `suffix`, it
@@ -248,7 +250,7 @@ class Model:
         prompts: Iterable[Prompt],
         *,
         batch: int = 16,
-        draft: Drafter = "lookup",
+        draft: Drafter = "auto",
         **options: Any,
     ) -> list[str]:
         """Each prompt's text, just as `generate` gives it, with up to `batch` of them in each pass."""
@@ -274,7 +276,7 @@ class Model:
         requests: Iterable[tuple[Prompt, Mapping[str, Any]]],
         *,
         batch: int = 16,
-        draft: Drafter = "lookup",
+        draft: Drafter = "auto",
     ) -> Iterator[Outcome]:
         """`generate_many` as a stream, where each prompt has its own options, and one that fails spoils no other.
 
@@ -296,6 +298,8 @@ class Model:
         request = prepare(self._prompts, self._graph.require_logits(), self._defaults, prompt, given)
         if isinstance(draft, Model):
             request.draft = DraftModel(draft._scheduler, request.options, request.prompt_length, self.vocabulary)
+        elif draft == "auto" and (predictor := self._scheduler.predictor):
+            request.draft = Predicted(predictor, request.options)
         elif draft:
             request.draft = Lookup()
         return request
@@ -306,8 +310,8 @@ class Model:
             draft._graph.require_logits()
             if draft.tokenize(_PROBE, bos=False, eos=False) != self.tokenize(_PROBE, bos=False, eos=False):
                 raise ValueError(f"the draft model {draft.source} does not have the vocabulary of {self.source}")
-        elif draft not in (None, "lookup"):
-            raise ValueError(f"draft must be 'lookup', a loaded model or None, not {draft!r}")
+        elif draft not in (None, "auto", "lookup"):
+            raise ValueError(f"draft must be 'auto', 'lookup', a loaded model or None, not {draft!r}")
 
 
 def _attempts[T](make: Callable[..., T], requests: Iterable[tuple[Any, ...]]) -> Iterator[T | Exception]:

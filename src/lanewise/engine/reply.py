@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from copy import copy
 from itertools import takewhile
 from math import inf
+from time import monotonic
 from typing import Any, Literal, NamedTuple, Self
 
 from lanewise.engine.deltas import Delta, DeltaMaker, as_message
@@ -62,9 +63,9 @@ class Reply:
             await self._await_past(self._read)
         return piece
 
-    def deltas(self) -> Deltas:
-        """What `message` is made of, from its start and as it comes."""
-        return Deltas(self)
+    def deltas(self, interval: float = 0.0) -> Deltas:
+        """What `message` is made of, from its start and as it comes, but `interval` seconds apart until it ends."""
+        return Deltas(self, interval)
 
     def _next_piece(self) -> str:
         """Empty if none is waiting. An error comes after all the text."""
@@ -83,22 +84,27 @@ class Reply:
                     return piece
         return ""
 
-    def _past(self, read: int) -> Callable[[], bool]:
+    def _past(self, read: int, not_before: float) -> Callable[[], bool]:
         """The condition that a reader of this many events waits for."""
-        events = self._request.events
+        request = self._request
         if not self._is_wanted_whole:
-            self._request.pause_at = read + _MOST_UNREAD
-        return lambda: len(events) > read
+            request.pause_at = read + _MOST_UNREAD
 
-    def _wait_past(self, read: int) -> None:
+        def is_ready() -> bool:
+            is_due = monotonic() >= not_before or request.is_done or request.is_paused
+            return is_due and len(request.events) > read
+
+        return is_ready
+
+    def _wait_past(self, read: int, not_before: float = -inf) -> None:
         try:
-            self._scheduler.run_until(self._past(read))
+            self._scheduler.run_until(self._past(read, not_before))
         except BaseException:
             self.cancel()
             raise
 
-    async def _await_past(self, read: int) -> None:
-        await self._scheduler.wait([self._request], self._past(read))
+    async def _await_past(self, read: int, not_before: float = -inf) -> None:
+        await self._scheduler.wait([self._request], self._past(read, not_before))
 
     def __await__(self) -> Generator[Any, None, Self]:
         """Runs it to its end, after which its results are there at once."""
@@ -180,9 +186,9 @@ class Deltas:
     A reply that fills the context just ends.
     """
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: Reply, interval: float) -> None:
         self._reply, self._request, self._maker = reply, reply._request, reply._delta_maker()
-        self._read = 0
+        self._read, self._interval, self._next_time = 0, interval, -inf
         self._ending: Ending | None = None
 
     def __iter__(self) -> Self:
@@ -191,7 +197,7 @@ class Deltas:
     def __next__(self) -> Delta:
         if self._has_ended():
             raise StopIteration
-        self._reply._wait_past(self._read)
+        self._reply._wait_past(self._read, self._next_time)
         return self._take()
 
     def __aiter__(self) -> Self:
@@ -200,7 +206,7 @@ class Deltas:
     async def __anext__(self) -> Delta:
         if self._has_ended():
             raise StopAsyncIteration
-        await self._reply._await_past(self._read)
+        await self._reply._await_past(self._read, self._next_time)
         return self._take()
 
     def _has_ended(self) -> bool:
@@ -210,6 +216,7 @@ class Deltas:
         return self._ending is not None
 
     def _take(self) -> Delta:
+        self._next_time = monotonic() + self._interval
         pieces, logprobs = [], []
         for event in self._request.events[self._read :]:
             pieces.append(self._request.piece(self._read))

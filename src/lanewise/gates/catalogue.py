@@ -24,6 +24,7 @@ from lanewise.kernels.peak import peak_weights
 from lanewise.kernels.projection import prepare, project
 from lanewise.kernels.quantize import QUANTIZERS, quantize
 from lanewise.kernels.recurrent.convolution import Convolution, convolve
+from lanewise.kernels.recurrent.delay import delay
 from lanewise.kernels.recurrent.rules import DeltaRule, MambaRule
 from lanewise.kernels.recurrent.scan import normalize_groups, scan
 from lanewise.kernels.router import Routing, choose_experts
@@ -93,7 +94,10 @@ def engine_kernels() -> Iterator[tuple[Kernel, tuple[Hashable, ...]]]:
     yield from ((attend, (heads,)), (merge_segments, (heads,)), (attend, (Heads(4, 1, 74, latent=48), 50.0)))
     plain, gated = Preparation(74, True, False, False), Preparation(38, False, True, True, 1, True, 100)
     yield from ((store_heads, (heads, plain)), (store_heads, (heads, gated)), (gate_heads, (heads, gated)))
-    yield from ((kernel, (37,)) for kernel in (gate_rows, scale_rows, multiply_rows, copy_columns))
+    for size in 74, 96:
+        in_bytes = Heads(queries=4, keys=2, size=size, is_int8=True)
+        yield from ((attend, (in_bytes,)), (store_heads, (in_bytes, plain)))
+    yield from ((kernel, (37,)) for kernel in (gate_rows, scale_rows, multiply_rows, copy_columns, delay))
     yield convolve, (Convolution(channels=549, taps=4, row_size=600, factors=(0,)),)
     yield convolve, (Convolution(channels=37, taps=3, row_size=111, factors=(0, 74), gate=37),)
     yield from ((scan, (rule(key_size=37, value_size=74),)) for rule in (DeltaRule, MambaRule))

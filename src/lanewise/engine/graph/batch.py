@@ -34,6 +34,15 @@ class Batch:
         self.sequences += 1
         self.longest = max(self.longest, state.length + len(ids))
 
+    def add_guess(self, state: SequenceState, id: int, position: int, last: int, draw: bytes) -> None:
+        """For a pass of the `Prediction`. It sees the keys up to the `last` position."""
+        token = _token(id, position, len(self.tokens), state.page_table.buffer_info()[0], last, 0)
+        self.tokens.append(token)
+        self.outputs.append(token)
+        self.draws.append(draw)
+        self.sequences += 1
+        self.longest = max(self.longest, position + 1)
+
     def add_whole(self, state: SequenceState, ids: Sequence[int], second: int, outputs: slice) -> None:
         """A text whose tokens all see each other. Those from `second` on have the second type."""
         first, table, last = len(self.tokens), state.page_table.buffer_info()[0], len(ids) - 1

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lanewise.compiler import Target
 from lanewise.engine.graph import recorder
 from lanewise.engine.graph.batch import Batch
+from lanewise.engine.graph.prediction import Prediction
 from lanewise.engine.graph.recorder import Recorder, Shape
 from lanewise.engine.graph.rows import Rows
 from lanewise.engine.rounding import rounding_to_nearest
@@ -31,6 +32,7 @@ class Graph(NamedTuple):
     layout: StateLayout
     vocabulary: int
     pooled: Rows | None = None  # a text's embedding, or its score
+    prediction: Prediction | None = None
 
     def require_logits(self) -> Rows:
         if self.logits is None:
@@ -56,15 +58,17 @@ class Network:
         self._workspace = Workspace(fresh_pages, max(self.plan(each).workspace_size for each in results))
         self._result = fresh_pages(4 * outputs * max(each.size for each in (*results, *graph.hidden_states)))
         self._drawn = aligned_bytes(outputs * Drawn.size)
-        self._addresses, self._drawn_bytes = (address(self._result), address(self._drawn)), self._drawn.data
+        self._drawn_bytes = self._drawn.data
+        self.carried = np.empty((outputs, graph.prediction.previous.size if graph.prediction else 0), np.float32)
+        self._addresses = address(self._result), address(self._drawn), address(self.carried)
 
     @property
     def nbytes(self) -> int:
         """The most that its passes take."""
-        return self._workspace.size + self._result.nbytes
+        return self._workspace.size + self._result.nbytes + self.carried.nbytes
 
     def plan(self, result: Rows) -> Plan:
-        """`result` is the logits, which are then sampled, or the pooled row, or one of the hidden states."""
+        """`result` is some logits, which are then sampled, or the pooled row, or one of the hidden states."""
         if result not in self._plans:
             self._plans[result] = self._record(result)
         return self._plans[result]
@@ -72,8 +76,15 @@ class Network:
     @rounding_to_nearest()
     def _record(self, result: Rows) -> Plan:
         run = Recorder(self.target, self.threads, self.largest, self.graph.layout)
-        run.record(result)
-        if result is self.graph.logits:
+        prediction = self.graph.prediction
+        is_guess = prediction is not None and result in prediction.logits
+        if prediction and is_guess:
+            run.record(result, [prediction.carried_out], given=prediction.previous)
+        elif prediction and result in (self.graph.logits, self.graph.pooled):  # the passes whose state is shared
+            run.record(result, prediction.upkeep)
+        else:
+            run.record(result)
+        if is_guess or result is self.graph.logits:
             places = recorder.RESULT, recorder.DRAW_TABLE, recorder.DRAWN
             record_sampling(run, self.target, result.size, recorder.OUTPUTS, *places)
         return run.plan(len(recorder.INPUTS), from_ram=True)

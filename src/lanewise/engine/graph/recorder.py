@@ -1,6 +1,6 @@
 """Turns a graph into steps. Its counts are symbols, so one plan serves every batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lanewise.compiler import Kernel, Target
@@ -20,7 +20,7 @@ class Shape(NamedTuple):
 
 
 TOKENS, OUTPUTS, SEQUENCES, CONTEXT = map(Axis, range(len(Shape._fields)))
-TOKEN_TABLE, OUTPUT_TABLE, SPAN_TABLE, DRAW_TABLE, RESULT, DRAWN = INPUTS = [*map(Input, range(6))]
+TOKEN_TABLE, OUTPUT_TABLE, SPAN_TABLE, DRAW_TABLE, RESULT, DRAWN, CARRIED = INPUTS = [*map(Input, range(7))]
 
 
 class AcrossTokens(Rows):
@@ -54,9 +54,14 @@ class Recorder(Recording):
         """A kernel whose items are rows, compiled for their size."""
         self.add(Step(kernel.bind(self.target, size, **arguments), self.count, 16 * cost * size))
 
-    def record(self, result: Rows) -> None:
-        """Leaves the outputs' rows in RESULT. A node's room is free again after its last use."""
-        nodes = list(_in_order(result))
+    def record(self, result: Rows, also: Sequence[Rows] = (), given: Rows | None = None) -> None:
+        """Leaves the outputs' rows in RESULT. A node's room is free again after its last use.
+
+        The nodes in `also` are run for their effects. The rows of the `given` one are in CARRIED.
+        """
+        nodes = list(in_order([result, *also], given))
+        if given:
+            self._places[given] = CARRIED
         for node in reversed(nodes):
             if node.is_stateful or node in self._for_all_tokens:
                 self._for_all_tokens.update([node, *node.inputs])
@@ -69,18 +74,20 @@ class Recorder(Recording):
             self._places[node] = out = RESULT if node is result else self.room(self.count * (4 * node.size), type(node))
             with self.temporary():
                 node.record(self, out)
-            for used in {used for used in node.inputs if last_user[used] is node}:
+            for used in {used for used in node.inputs if last_user[used] is node and used is not given}:
                 self.free(self._places[used])
 
 
-def _in_order(result: Rows) -> Iterator[Rows]:
-    """Each node that it depends on, after that node's own inputs. A network is too deep for recursion."""
-    seen, path = {result}, [(result, iter(result.inputs))]
-    while path:
-        node, inputs = path[-1]
-        if unseen := next((each for each in inputs if each not in seen), None):
-            seen.add(unseen)
-            path.append((unseen, iter(unseen.inputs)))
-        else:
-            path.pop()
-            yield node
+def in_order(results: Sequence[Rows], given: Rows | None) -> Iterator[Rows]:
+    """Each node that they depend on, after that node's own inputs. A network is too deep for recursion."""
+    seen = {given, *results}
+    for result in results:
+        path = [(result, iter(result.inputs))]
+        while path:
+            node, inputs = path[-1]
+            if unseen := next((each for each in inputs if each not in seen), None):
+                seen.add(unseen)
+                path.append((unseen, iter(unseen.inputs)))
+            else:
+                path.pop()
+                yield node

@@ -38,7 +38,9 @@ class Cache(NamedTuple):
     @staticmethod
     def add(block: Scope, heads: Heads, window: int) -> Cache:
         """A `window` of 0 is none."""
-        window = window or NO_WINDOW
+        window, heads = window or NO_WINDOW, heads._replace(is_int8=block.state.is_int8)
+        if heads.is_int8 and heads.latent:
+            raise ValueError("cache cannot be Q8_0 with latent attention, whose cache is small already")
         return Cache(heads, window, *block.state.add_attention(window, heads.size_in_page))
 
     def slot(self, run: Recorder) -> list[Argument]:

@@ -66,5 +66,10 @@ def columns(x: Rows, size: int, starts: range) -> Rows:
     return Joined(total, [Runs(x, size, starts, range(0, total, size))])
 
 
+def side_by_side(left: Rows, right: Rows) -> Rows:
+    pieces = [Runs(left, left.size, at(0), at(0)), Runs(right, right.size, at(0), at(left.size))]
+    return Joined(left.size + right.size, pieces)
+
+
 def multiplied(x: Rows, factor: Rows | float) -> Rows:
     return Multiplied(x.size, x, factor)

@@ -61,7 +61,7 @@ def embed(model: Scope, scale: float = 1.0) -> Rows:
 
 
 def vocabulary_size(model: Scope) -> int:
-    return model.weights.rows(_TABLE)
+    return model.weights.rows(model.prefix + _TABLE)
 
 
 def add_positions(model: Scope, x: Rows) -> Rows:

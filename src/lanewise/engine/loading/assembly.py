@@ -33,6 +33,7 @@ class Choices(NamedTuple):
     memory: int | None = None
     chat_template: str | None = None
     pretokenizer: str | None = None
+    cache: str | None = None
 
 
 class Assembly(NamedTuple):
@@ -55,7 +56,7 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
         weights = Weights(without_other_heads(checkpoint.tensors, pooling, settings), storage)
         longest, usual = longest_context(settings), usual_context(settings, weights)
         context = choices.context or (min(usual, pooling.length) if pooling else usual)
-        graph = trace(checkpoint, weights, context, pooling)
+        graph = trace(checkpoint, weights, context, pooling, choices.cache)
         tokenizer = checkpoint.tokenizer(**text_choices) if checkpoint.tokenizer else None
     except ModelFileError as error:
         raise ModelFileError(f"cannot run {source}: {error}") from None
@@ -72,11 +73,11 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
     return Assembly(scheduler, tokenizer, contents, storage.layout, pooling)
 
 
-def trace(checkpoint: Checkpoint, weights: Weights, context: int, pooling: Pooling | None = None) -> Graph:
+def trace(checkpoint: Checkpoint, weights: Weights, context: int, pooling: Pooling | None, cache: str | None) -> Graph:
     model = Scope(Settings(checkpoint.settings), weights, checkpoint.is_gguf, context)
-    model.state = StateLayout(model.is_causal)
+    model.state = StateLayout(model.is_causal, is_int8=cache == "Q8_0")
     output = checkpoint.architecture.forward(model)
     logits = output if model.is_causal and model.settings.choice(HAS_LOGITS, True, False) else None
     pooled = pool(model, model.hidden_states[-1], pooling) if pooling else None
     weights.refuse_unused()
-    return Graph(logits, model.hidden_states, model.state, vocabulary_size(model), pooled)
+    return Graph(logits, model.hidden_states, model.state, vocabulary_size(model), pooled, model.prediction)

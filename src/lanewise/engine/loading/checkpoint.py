@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanewise.engine.layers.scope import prediction_blocks
+from lanewise.engine.layers.scope import PREDICTION_INPUT, prediction_blocks
 from lanewise.engine.loading.pooling import RANKING_HEAD
 from lanewise.engine.loading.settings import Settings, refuse_other_values
 from lanewise.engine.models import ARCHITECTURES, Architecture
@@ -19,6 +19,7 @@ from lanewise.files.stored import Stored, without_repeats
 from lanewise.text import Tokenizer, tokenizer_from_gguf
 
 HEADER = "header.gguf"
+ASSISTANTS = "gemma4-assistant", "gemma4_assistant", "gemma4_unified_assistant"  # an architecture, and model_types
 _NOT_FOR_TEXT = "v.", "a.", "mm."  # towers for vision and audio, and their projector
 
 
@@ -34,6 +35,7 @@ class Checkpoint(NamedTuple):
 def read_gguf(path: Path) -> Checkpoint:
     file, settings, tensors = read_language_model(path, keeps_ranking_head=True)
     metadata, name = file.metadata, file.metadata["general.architecture"]
+    refuse_assistant(name)
     if name not in ARCHITECTURES:
         raise ModelFileError(f"{path} has the architecture {name!r:.60}, and lanewise runs {', '.join(ARCHITECTURES)}")
     try:
@@ -46,10 +48,17 @@ def read_gguf(path: Path) -> Checkpoint:
     )
 
 
+def refuse_assistant(kind: object) -> None:
+    if kind in ASSISTANTS:
+        raise ModelFileError("this only guesses for a Gemma 4 model: give it as that one's assistant, or --assistant")
+
+
 def as_forward_takes(
     architecture: Architecture, settings: Mapping[str, Any], stored: Mapping[str, Stored]
 ) -> dict[str, Stored]:
-    skipped = tuple(f"blk.{index}." for index in prediction_blocks(Settings(settings)))
+    further = prediction_blocks(Settings(settings))
+    is_first_used = architecture.predicts_further and f"blk.{further.start}.{PREDICTION_INPUT}.weight" in stored
+    skipped = tuple(f"blk.{index}." for index in further[is_first_used:])
     tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(skipped)}
     architecture.rearrange(tensors, Settings(settings))
     return tensors

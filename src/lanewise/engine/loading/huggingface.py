@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from lanewise.engine.loading.checkpoint import Checkpoint, as_forward_takes, split_gate_from_up
+from lanewise.engine.loading.checkpoint import Checkpoint, as_forward_takes, refuse_assistant, split_gate_from_up
 from lanewise.engine.loading.config import config_settings
 from lanewise.engine.loading.modules import read_modules
 from lanewise.engine.loading.pooling import HAS_LOGITS, read_pooling
+from lanewise.engine.loading.settings import Settings
 from lanewise.engine.models import MODEL_TYPES, Architecture
 from lanewise.engine.models.encoders.embedding_gemma import BIDIRECTIONAL_GEMMA
 from lanewise.files.choosing import MODULES, vocabulary_files
@@ -36,6 +37,13 @@ _NAMES = {
     "block_sparse_moe.gate": "ffn_gate_inp",
     **{f"block_sparse_moe.experts.w{i}": f"ffn_{part}_exps" for i, part in enumerate(("gate", "down", "up"), 1)},
 }
+_PREDICTION_LAYER = "mtp.layers.0."
+_AROUND_PREDICTION = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head_norm",
+}
 _TENSOR = re.compile(
     r"(?:(?:language_model|model|backbone|bert|roberta|encoder)\.)*(?:layers?\.(?P<block>\d+)\.)?"
     r"(?:(?P<group>.*experts\.)(?P<expert>\d{1,9})\.)?(?P<part>.*?)(?P<kind>\.weight|\.bias)?",
@@ -50,7 +58,8 @@ _NOT_FOR_TEXT = re.compile(
 def read_folder(folder: Path) -> Checkpoint:
     path = folder / "config.json"
     config = read_json(path)
-    if not isinstance(type := model_type(config, path), str) or type not in MODEL_TYPES:
+    refuse_assistant(type := model_type(config, path))
+    if not isinstance(type, str) or type not in MODEL_TYPES:
         raise ModelFileError(f"{path} has the model_type {type!r:.60}, and lanewise runs {', '.join(MODEL_TYPES)}")
     architecture = MODEL_TYPES[type]
     if type == "gemma3_text" and config.get("use_bidirectional_attention") and (folder / MODULES).exists():
@@ -61,8 +70,11 @@ def read_folder(folder: Path) -> Checkpoint:
         raise ModelFileError(f"cannot run {folder}: {error}") from None
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise ModelFileError(f"{path} has a setting of the wrong type: {error}") from None
-    tensors = in_gguf_terms(read_safetensors(folder), architecture)
+    stored = read_safetensors(folder)
+    tensors = in_gguf_terms(stored, architecture)
     try:
+        if architecture.predicts_further and "mtp.fc.weight" in stored:
+            tensors |= _prediction_block(stored, architecture, Settings(settings).count("block_count"))
         tensors = as_forward_takes(architecture, settings, tensors)
         added = read_modules(folder, config, tensors, settings.get("attention.causal", True))
     except ModelFileError as error:
@@ -96,6 +108,20 @@ def in_gguf_terms(stored: Mapping[str, Stored], architecture: Architecture) -> d
         else:
             tensors += split_gate_from_up(name, tensor)
     return without_repeats(tensors + [(name, _stack(without_repeats(each))) for name, each in experts.items()])
+
+
+def _prediction_block(stored: Mapping[str, Stored], architecture: Architecture, index: int) -> dict[str, Stored]:
+    """As the block after the last, which is where the converter puts it."""
+    renamed = {
+        f"layers.{index}.{name.removeprefix(_PREDICTION_LAYER)}": tensor
+        for name, tensor in stored.items()
+        if name.startswith(_PREDICTION_LAYER)
+    }
+    tensors = in_gguf_terms(renamed, architecture)
+    for part, name in _AROUND_PREDICTION.items():
+        if tensor := stored.get(f"mtp.{part}.weight"):
+            tensors[f"blk.{index}.nextn.{name}.weight"] = tensor
+    return tensors
 
 
 def _stack(experts: Mapping[int, Stored]) -> Stored:

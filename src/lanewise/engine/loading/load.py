@@ -8,7 +8,8 @@ from numbers import Integral
 from lanewise.compiler.targets import choose_target
 from lanewise.engine.loading.adapters import with_adapter
 from lanewise.engine.loading.assembly import Choices
-from lanewise.engine.loading.checkpoint import Checkpoint, read_gguf
+from lanewise.engine.loading.assistants import with_assistant
+from lanewise.engine.loading.checkpoint import Checkpoint, read_gguf, refuse_assistant
 from lanewise.engine.loading.filling import PLAIN_FLOATS
 from lanewise.engine.loading.huggingface import read_folder
 from lanewise.engine.loading.settings import MAX_COUNT
@@ -37,6 +38,8 @@ def load(
     chat_template: str | None = None,
     pretokenizer: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    cache: str | None = None,
+    assistant: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Loads a language model.
 
@@ -53,11 +56,14 @@ def load(
         chat_template: the source of a Jinja template, in place of the model's own.
         pretokenizer: a name that llama.cpp has for one, in place of a GGUF file's `tokenizer.ggml.pre`.
         adapter: a LoRA adapter to apply: a PEFT folder, a .gguf file, or a hub name. By default, the folder's own.
+        cache: the type of the keys and values: "F16", which is the default, or "Q8_0" for half the memory.
+        assistant: for Gemma 4, the small model that guesses its next tokens. It changes the speed, and never the text.
     """
     format = None if quantize is None else check_quantizable(quantize)
     storage = Storage(choose_target(target), thread_count(threads), layout)
     if context is not None:
         context = check_number("context", context, Integral, 1, MAX_COUNT)
+    cache = check_cache(cache)
     limit = None if memory is None else parse_size("memory", memory)
     path, named_format = find_source(source, revision, check_architecture)
     if format and named_format and format.name != named_format:
@@ -70,11 +76,24 @@ def load(
         adapter = path
     if adapter is not None:
         checkpoint = with_adapter(checkpoint, adapter)
-    return Model(str(source), checkpoint, storage, Choices(context, threads, limit, chat_template, pretokenizer))
+    if assistant is not None:
+        checkpoint = with_assistant(checkpoint, assistant)
+    return Model(str(source), checkpoint, storage, Choices(context, threads, limit, chat_template, pretokenizer, cache))
+
+
+def check_cache(name: str | None) -> str | None:
+    """Gives None for the default."""
+    match str(name).upper():
+        case "Q8_0":
+            return "Q8_0"
+        case kind if kind == "F16" or name is None:
+            return None
+    raise ValueError(f"cache must be F16 or Q8_0, not {name!r:.40}")
 
 
 def check_architecture(name: str) -> None:
     """`name` is a GGUF file's architecture, or a folder's model_type."""
+    refuse_assistant(name)
     if name not in (known := ARCHITECTURES | MODEL_TYPES):
         raise ModelFileError(f"the model has the architecture {name!r:.60}, and lanewise runs {', '.join(known)}")
 

@@ -71,5 +71,9 @@ class Settings:
     def replaced(self, key: str, value: Any) -> Settings:
         return Settings({**self._values, key: value})
 
+    def under(self, prefix: str) -> Settings | None:
+        values = {key.removeprefix(prefix): value for key, value in self._values.items() if key.startswith(prefix)}
+        return Settings(values) if values else None
+
     def is_list(self, key: str) -> bool:
         return isinstance(self._values.get(key), list)

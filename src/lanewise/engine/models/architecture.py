@@ -84,4 +84,5 @@ class Architecture:
     rearrange: Callable[[Tensors, Settings], None] = _as_they_are
     activation: str = "silu"
     activation_in_config: str = "hidden_act"
+    predicts_further: bool = False  # whether `forward` takes a block for multi-token prediction
     window_period: int = 0  # where the settings give none

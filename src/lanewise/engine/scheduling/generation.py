@@ -161,6 +161,8 @@ class Generation(Drawing):
             if self.is_done or right == len(self.guesses) or token != self.guesses[right]:
                 break
             right += 1
+        if self.draft:
+            self.draft.after_pass(network, row + right)
         return right
 
     def _extend(self, token: int, log_probability: float, top: Mapping[int, float]) -> None:

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from time import perf_counter
 
 from lanewise.engine.graph.batch import Batch
@@ -12,9 +13,11 @@ from lanewise.engine.scheduling.chunks import Chunk, next_chunks, whole_texts
 from lanewise.engine.scheduling.driver import Driver
 from lanewise.engine.scheduling.guessing.choosing import add_guesses
 from lanewise.engine.scheduling.guessing.costs import PassCosts
+from lanewise.engine.scheduling.guessing.predicted import Predictor
 from lanewise.engine.scheduling.request import Request
 from lanewise.engine.scheduling.turns import Turns
 from lanewise.engine.state.arena import Arena
+from lanewise.kernels.tokens import MOST_GUESSES
 
 
 class Scheduler:
@@ -23,6 +26,7 @@ class Scheduler:
     def __init__(self, network: Network, context: int, limit: int, plenty: int, costs: PassCosts) -> None:
         self.network, self.context, self._budget = network, context, (limit, plenty)
         self.costs = costs
+        self.predictor = Predictor(network, network.graph.prediction) if network.graph.prediction else None
         self.passes = self.tokens_fed = 0
         self._is_causal = network.graph.layout.is_causal
         self._requests: dict[Request, None] = {}  # in the order of their arrival
@@ -106,6 +110,8 @@ class Scheduler:
             self._retire(self._requests)
             admission.admit([request for request in list(self._requests) if not (request.state or request.is_done)])
         chunks = next_chunks(admission.running, largest) if self._is_causal else whole_texts(admission.running)
+        if self.predictor:
+            self._make_ready_to_predict(self.predictor, chunks)
         self._is_torn = False  # while a draft model runs
         add_guesses(chunks, largest, self.costs)
         self._is_torn = True
@@ -116,6 +122,13 @@ class Scheduler:
             self._make_room(chunks)
         self._is_torn = False
         return chunks
+
+    def _make_ready_to_predict(self, predictor: Predictor, chunks: list[Chunk]) -> None:
+        predictor.waiting.clear()  # an interrupt may have left some
+        for request, state, count in chunks:
+            if count == 1 and request.draft:
+                with suppress(MemoryError):
+                    state.reserve(min(request.room_for_guesses, MOST_GUESSES))
 
     def _start_afresh(self) -> None:
         """Drops all state, which is then computed again."""

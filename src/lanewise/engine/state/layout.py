@@ -25,8 +25,8 @@ class Group:
 class StateLayout:
     """Unless attention `is_causal`, a text is read whole in one pass, and nothing of it is of use to another."""
 
-    def __init__(self, is_causal: bool = True) -> None:
-        self.is_causal = is_causal
+    def __init__(self, is_causal: bool = True, is_int8: bool = False) -> None:
+        self.is_causal, self.is_int8 = is_causal, is_int8
         self.groups: list[Group] = []
         self.recurrent_size = 0
 

@@ -39,6 +39,11 @@ class SequenceState:
         states = self.snapshot and self.snapshot.page, self.next_snapshot
         return [*filter(None, states), *(page for pages in self._pages for page in reversed(pages.values()))]
 
+    @property
+    def room(self) -> int:
+        """How many more positions its pages have."""
+        return self._reserved * PAGE - self.length
+
     def _set_page(self, group: int, number: int, page: Page | None) -> None:
         assert page
         place = number * len(self._pages) + group

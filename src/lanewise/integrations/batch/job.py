@@ -62,7 +62,7 @@ class Job:
     task: Task
     model: Model
     batch: int = 16
-    draft: Drafter = "lookup"
+    draft: Drafter = "auto"
     today: date = field(default_factory=date.today)  # for chat templates, wherever and whenever a line is answered
 
     def check(self) -> None:

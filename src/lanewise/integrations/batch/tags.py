@@ -36,6 +36,7 @@ class Setup(NamedTuple):
     chat_template: str | None = None
     pretokenizer: str | None = None
     adapter: str | None = None  # its `files_digest`
+    cache: str | None = None
 
 
 def tagged_tasks(lines: Iterable[Line], model: Path, task: Task, setup: Setup) -> dict[str, Task]:

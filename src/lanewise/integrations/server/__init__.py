@@ -23,7 +23,7 @@ def create_app(
     models: Model | Mapping[str, Model],
     *,
     api_key: str | None = None,
-    draft: Drafter = "lookup",
+    draft: Drafter = "auto",
     origins: Iterable[str] = (),
     max_requests: int = REQUESTS,
 ) -> Starlette:

@@ -12,6 +12,7 @@ from lanewise.engine.reply import Reply, Usage
 from lanewise.engine.sampling.logprobs import Logprob
 
 _NOT_VARIABLES = {*KEYWORDS, "draft", "prompt", "messages", "chat_template", "clock", "special", "tools", "most"}
+_SECONDS_BETWEEN_EVENTS = 0.04  # sending one takes a core from the pass, for about half a millisecond
 _NO_REASONING = "none", "minimal"
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates know only three
 
@@ -68,7 +69,8 @@ class Answer:
 
     async def deltas(self) -> AsyncGenerator[tuple[int, Delta | None]]:
         """Each with its reply's index, and None where that ends. They share passes, so they are read in turn."""
-        streams, has_started = {index: reply.deltas() for index, reply in enumerate(self.replies)}, False
+        streams = {index: reply.deltas(_SECONDS_BETWEEN_EVENTS) for index, reply in enumerate(self.replies)}
+        has_started = False
         while streams:
             for index, stream in list(streams.items()):
                 if (delta := await anext(stream, None)) is None:

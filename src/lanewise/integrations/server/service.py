@@ -37,7 +37,7 @@ class Service:
             raise ValueError("a draft needs a model that generates")
         if generating:
             generating.generate([0], draft=draft).cancel()  # which refuses a draft that does not suit it
-        others: Drafter = "lookup" if draft else None
+        others: Drafter = "auto" if isinstance(draft, Model) else draft
         self.drafts = {model: draft if model is generating else others for model in models.values()}
 
     def find(self, name: str | None, task: str | None) -> tuple[str, Model]:

@@ -25,9 +25,11 @@ from lanewise.compiler import (
     select,
     when,
 )
+from lanewise.kernels.attention.halves import HalfSoftmax
 from lanewise.kernels.attention.heads import PAGE, CacheSlot, Heads, visible
+from lanewise.kernels.attention.int8 import Int8Softmax
 from lanewise.kernels.attention.partials import Partial, partial_size
-from lanewise.kernels.attention.softmax import QUERIES_TOGETHER, RunningSoftmax
+from lanewise.kernels.attention.softmax import QUERIES_TOGETHER
 from lanewise.kernels.tokens import Token
 
 SEGMENT = 256
@@ -96,7 +98,8 @@ def attend(
 
     With one split, an item is a query's whole context. With more, it is one segment, and `merge_segments` must follow.
     """
-    cache, softmax, is_split = CacheSlot.load(rest), RunningSoftmax(target, heads, cap), splits > 1
+    cache, is_split = CacheSlot.load(rest), splits > 1
+    softmax = Int8Softmax(target, heads, cap) if heads.is_int8 else HalfSoftmax(target, heads, cap)
     merged = Partial(heads, scratch(QUERIES_TOGETHER * partial_size(heads)))
     rows, places = Array(I64, QUERIES_TOGETHER), Array(I64, QUERIES_TOGETHER)
     visits, done = scratch((_PAGES * QUERIES_TOGETHER + 1) * _Visit.size), Variable(begin)

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 from lanewise.compiler import (
     F32,
-    U16,
-    Array,
     Float,
     Kernel,
     Pointer,
@@ -15,12 +13,13 @@ from lanewise.compiler import (
     minimum,
     pieces,
     scratch,
-    select,
     when,
 )
+from lanewise.kernels.attention.halves import store_halves
 from lanewise.kernels.attention.heads import PAGE, CacheSlot, Heads
+from lanewise.kernels.attention.int8 import store_int8
 from lanewise.kernels.attention.rotary import rotate
-from lanewise.kernels.elementary import HALF_INFINITY, HALF_NAN, sigmoid, to_half
+from lanewise.kernels.elementary import sigmoid
 from lanewise.kernels.rows import copy_row, normalize_row
 from lanewise.kernels.tokens import Token
 
@@ -66,6 +65,7 @@ def store_heads(
 ) -> None:
     """An item is a KV head and a token, by head: so threads write to different parts. `rest` is a `CacheSlot`."""
     size, cache, key, normed = heads.size, CacheSlot.load(rest), scratch(4 * heads.size), scratch(4 * heads.size)
+    store = store_int8 if heads.is_int8 else store_halves
 
     def find(item: Value) -> tuple[Pointer, Value]:
         token = Token.load(tokens, item % count)
@@ -73,8 +73,8 @@ def store_heads(
 
     def prefetch(part: Pointer, place: Value) -> None:
         """A key has each of its dimensions in another line, and the weights have pushed them all out of the cache."""
-        for dimension in loop(size):
-            (part + 2 * (dimension * PAGE + place)).prefetch()
+        for line in loop(heads.keys_size // (2 * PAGE)):
+            (part + 2 * (line * PAGE + place)).prefetch()
 
     for item in loop(begin, end):
         key_head, index = item // count, item % count
@@ -108,24 +108,7 @@ def store_heads(
             value = keys + ((how.projected - 1) * heads.keys + key_head) * 4 * size
             if how.normalizes_values:
                 normalize_row(size, value, value_norm, epsilon, normed)
-            _store(target, heads, key, normed if how.normalizes_values else value, part, place)
-
-
-def _store(target: Target, heads: Heads, key: Pointer, value: Pointer, part: Pointer, place: Value) -> None:
-    """Attention gives masked positions a weight of zero, which would not hide a value that is not finite.
-
-    So such a value is stored as zero, and its key as NaN, which reaches just the queries that see this position.
-    """
-    staged, values = Array(U16, heads.size), part + heads.keys_size + place * 2 * heads.padded_size
-    for first, length in pieces(heads.size, target.lanes):
-        k, v = (to_half((side + 4 * first).load(F32[length])) for side in (key, value))
-        finite = ((k & 0x7FFF) < HALF_INFINITY) & ((v & 0x7FFF) < HALF_INFINITY)
-        staged.after(first).start.store(select(finite, k, HALF_NAN).to(U16))
-        if not heads.latent:
-            (values + 2 * first).store(select(finite, v, 0).to(U16))
-    for first, length in pieces(heads.size, 8):
-        for offset in range(length):
-            (part + 2 * (first * PAGE + place) + 2 * offset * PAGE).store(staged.after(first)[offset])
+            store(target, heads, key, normed if how.normalizes_values else value, part, place)
 
 
 @Kernel

@@ -4,6 +4,7 @@ from math import sqrt
 
 import numpy as np
 
+from lanewise.engine.graph.prediction import Prediction
 from lanewise.engine.layers import (
     Rope,
     Rows,
@@ -18,15 +19,17 @@ from lanewise.engine.layers import (
     unembed,
 )
 from lanewise.engine.layers.cache import Cache, HeadNorms, attend
-from lanewise.engine.layers.columns import at, columns, multiplied
-from lanewise.engine.layers.embedding import Embedding
+from lanewise.engine.layers.columns import at, columns, multiplied, side_by_side
+from lanewise.engine.layers.embedding import Embedding, vocabulary_size
 from lanewise.engine.layers.linear import Linear, Weight, fused_or_separate
 from lanewise.engine.layers.norm import norm_weight
+from lanewise.engine.layers.prediction import CarriedIn, CarriedOut
 from lanewise.engine.layers.rope import rotations
 from lanewise.engine.layers.scaling import scaled_rope
 from lanewise.files.errors import ModelFileError
 from lanewise.kernels.attention.store import Preparation
 
+ASSISTANT = "assistant."  # the prefix of its settings and tensors
 PER_BLOCK = "embedding_length_per_layer_input"
 SHARING_BLOCKS = "attention.shared_kv_layers"
 TURNING = "rope.turning_share"  # of the pairs. A GGUF file has vast divisors for the others
@@ -37,13 +40,36 @@ def forward(model: Scope) -> Rows:
     looked_up = _embeddings_for_blocks(model)
     for block in model.blocks():
         model.hidden_states.append(x)
-        x += rms_norm(block, "post_attention_norm", _attention(block, rms_norm(block, "attn_norm", x)))
-        x += rms_norm(block, "post_ffw_norm", _feed_forward(block, x))
+        x = _attend_and_feed(block, x)
         if looked_up:
             x += rms_norm(block, "post_norm", _own_input(model, block, x, embedded, looked_up))
-        if "layer_output_scale.weight" in block:
-            x = multiplied(x, block.vector("layer_output_scale.weight", 1).item())
-    return unembed(model, rms_norm(model, "output_norm", x), cap=model.settings.number("final_logit_softcapping", 0.0))
+        x = _scaled(block, x)
+    x = rms_norm(model, "output_norm", x)
+    if assistant := model.part(ASSISTANT):
+        model.prediction = _assist(assistant, embedded, x)
+    return unembed(model, x, cap=model.settings.number("final_logit_softcapping", 0.0))
+
+
+def _assist(assistant: Scope, embedded: Rows, hidden: Rows) -> Prediction:
+    """A few narrow blocks, which have no keys of their own: they all share the model's."""
+    previous = CarriedIn(hidden.size)
+    x = linear(assistant, side_by_side(embedded, previous), {"nextn.pre_projection": assistant.size})
+    for block in assistant.blocks():
+        x = _scaled(block, _attend_and_feed(block, x))
+    x = rms_norm(assistant, "output_norm", x)
+    logits = linear(assistant, x, {"token_embd": vocabulary_size(assistant)}, role="vocabulary")
+    following = linear(assistant, x, {"nextn.post_projection": hidden.size})
+    return Prediction([CarriedOut(hidden.size, hidden)], previous, CarriedOut(hidden.size, following), [logits], False)
+
+
+def _attend_and_feed(block: Scope, x: Rows) -> Rows:
+    x += rms_norm(block, "post_attention_norm", _attention(block, rms_norm(block, "attn_norm", x)))
+    return x + rms_norm(block, "post_ffw_norm", _feed_forward(block, x))
+
+
+def _scaled(block: Scope, x: Rows) -> Rows:
+    name = "layer_output_scale.weight"
+    return multiplied(x, block.vector(name, 1).item()) if name in block else x
 
 
 def _attention(block: Scope, x: Rows) -> Rows:
@@ -55,17 +81,19 @@ def _attention(block: Scope, x: Rows) -> Rows:
     sizes = {"attn_q": heads.queries * heads.size}
     norms = HeadNorms(norm_weight(block, "attn_q_norm", heads.size), None)
     if block.index < block.block_count - block.settings.count(SHARING_BLOCKS, 0, least=0):
-        block.shared[Cache, window] = Cache.add(block, heads, window)
+        angles = rotations(block, _rope(block, heads.size, window))
+        block.shared[Cache, suffix] = Cache.add(block, heads, window), angles
         has_values = "attn_v.weight" in block or "attn_qkv.weight" in block
         sizes |= dict.fromkeys(["attn_k", "attn_v"] if has_values else ["attn_k"], heads.keys * heads.size)
         norms = HeadNorms(norms.query, norm_weight(block, "attn_k_norm", heads.size), np.ones(heads.size, np.float32))
     else:
         block.weights.skip(*(block.prefix + name for name in ("attn_k.", "attn_v.", "attn_k_norm.")))
-    if not (cache := block.shared.get((Cache, window))) or cache.heads != heads:
+    cache, angles = block.shared.get((Cache, suffix), (None, None))
+    if not cache or (cache.heads.keys, cache.heads.size) != (heads.keys, heads.size):
         raise ModelFileError(f"its {SHARING_BLOCKS} leaves {block.prefix[:-1]} no block of its own kind to share with")
+    cache = cache._replace(heads=cache.heads._replace(queries=heads.queries))
     how = Preparation(heads.size, False, True, False, projected=len(sizes) - 1, normalizes_values=True)
     projected = linear(block, x, fused_or_separate(block, "attn_qkv", sizes))
-    angles = rotations(block, _rope(block, heads.size, window))
     return linear(block, attend(block, projected, angles, cache, how, 1.0, norms=norms), {"attn_output": x.size})
 
 

@@ -1,5 +1,6 @@
 """Qwen 3.5's text model and Qwen3-Next. Most blocks have a Gated DeltaNet, and the others gated attention."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +19,7 @@ from lanewise.engine.layers import (
     shared_expert,
     unembed,
 )
+from lanewise.engine.layers.prediction import predict_further
 from lanewise.engine.layers.recurrent import scan_sizes
 from lanewise.engine.loading.settings import Settings
 from lanewise.engine.models.architecture import COMMON_CONFIG, FIXED_IN_GGUF, Architecture, Order, Values, in_order
@@ -25,22 +27,27 @@ from lanewise.engine.models.architecture import COMMON_CONFIG, FIXED_IN_GGUF, Ar
 _RECURRENT = "attention.recurrent_layers"
 _IS_RECURRENT = {"linear_attention": True, "full_attention": False}
 _INTERVAL = 4
+_norm = partial(rms_norm, plus_one=True)
 
 
 def forward(model: Scope, tiled_in_gguf: bool = True) -> Rows:
     """The converter reorders Qwen 3.5's value heads, and not Qwen3-Next's."""
     recurrent = partial(delta_net, tiled=tiled_in_gguf and model.is_gguf)
-    norm = partial(rms_norm, plus_one=True)
-    x = embed(model)
+    x = embedded = embed(model)
     for block in model.blocks():
         model.hidden_states.append(x)
-        mixer = recurrent if _is_recurrent(block) else _attention
-        x += mixer(block, norm(block, "attn_norm", x))
-        normed = norm(block, "post_attention_norm", x)
-        if "ffn_gate_inp.weight" in block:
-            x += shared_expert(block, normed)
-        x += feed_forward(block, normed)
-    return unembed(model, norm(model, "output_norm", x))
+        x = _block(recurrent if _is_recurrent(block) else _attention, block, x)
+    logits = unembed(model, _norm(model, "output_norm", x))
+    predict_further(model, embedded, logits, _norm, partial(_block, _attention))
+    return logits
+
+
+def _block(mixer: Callable[[Scope, Rows], Rows], block: Scope, x: Rows) -> Rows:
+    x += mixer(block, _norm(block, "attn_norm", x))
+    normed = _norm(block, "post_attention_norm", x)
+    if "ffn_gate_inp.weight" in block:
+        x += shared_expert(block, normed)
+    return x + feed_forward(block, normed)
 
 
 def _is_recurrent(block: Scope) -> bool:
@@ -134,6 +141,7 @@ QWEN35 = Architecture(
     },
     settings_from_config=_settings_from_config,
     gguf_order=_value_heads_in_turn,
+    predicts_further=True,
 )
 QWEN35_MOE = replace(
     QWEN35, name="qwen35moe", model_types=dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _MOE_CONFIG)

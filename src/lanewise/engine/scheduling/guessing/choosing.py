@@ -14,7 +14,7 @@ from lanewise.kernels.tokens import MOST_GUESSES
 
 def add_guesses(chunks: list[Chunk], largest: Shape, costs: PassCosts) -> None:
     """To the chunks that end with their request's last token. What a grammar forces is a guess that cannot be wrong."""
-    guessing = [chunk.request for chunk in chunks if chunk.request.guesses_ahead and chunk.reaches_the_end]
+    guessing = [chunk for chunk in chunks if chunk.request.guesses_ahead and chunk.reaches_the_end]
     if not guessing:
         return
     fed = sum(chunk.count for chunk in chunks)
@@ -26,14 +26,14 @@ def add_guesses(chunks: list[Chunk], largest: Shape, costs: PassCosts) -> None:
         plain = costs.seconds(fed)
         return fed * (costs.relative(fed, 1) - 1) + (seconds / plain if plain else 0)
 
-    for request in guessing:
+    for request, state, _ in guessing:
         if (most := min(request.room_for_guesses, room, MOST_GUESSES)) <= 0:
             continue
         if forced := request.forced_tokens()[:most]:
             request.guesses = forced
             room -= len(forced)
         elif request.draft:
-            request.draft.start(request.tokens, most, worth)
+            request.draft.start(request.tokens, state, most, worth)
             drafts[request] = request.draft
     for request, draft in list(drafts.items()):
         try:
@@ -46,10 +46,10 @@ def add_guesses(chunks: list[Chunk], largest: Shape, costs: PassCosts) -> None:
 
 def _take_the_likeliest(drafts: dict[Request, Draft], fed: int, room: int, costs: PassCosts) -> None:
     """Each request's guesses only grow less likely, so it keeps some of its first."""
-    offers = [(guess.chance, request) for request, draft in drafts.items() for guess in draft.guesses]
+    offers = [(guess.chance, request) for request, draft in drafts.items() for guess in draft.offers]
     offers = sorted(offers, key=lambda offer: -offer[0])[:room]
     expected = accumulate((chance for chance, _ in offers), initial=float(fed))
     rates = [tokens / costs.relative(fed, count) for count, tokens in enumerate(expected)]
     taken = Counter(request for _, request in offers[: rates.index(max(rates))])
     for request, count in taken.items():
-        request.guesses = [guess.token for guess in drafts[request].guesses[:count]]
+        request.guesses = [guess.token for guess in drafts[request].offers[:count]]

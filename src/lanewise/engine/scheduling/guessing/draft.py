@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from lanewise.engine.graph.network import Network
+from lanewise.engine.state.sequence import SequenceState
+
 _PRIOR_WEIGHT = 6.0  # as so many guesses
 _MEMORY = 0.96  # for each guess of the kind, since a reply moves between prose and quoting
 
@@ -26,7 +29,7 @@ class Draft(ABC):
         self._position = 0  # of the first of the guesses
         self.guesses: list[Guess] = []
 
-    def start(self, tokens: list[int], most: int, worth: Worth) -> None:
+    def start(self, tokens: list[int], state: SequenceState, most: int, worth: Worth) -> None:
         """Asks for up to `most` to follow these tokens, which only ever grow from one call to the next.
 
         It learns from the last guesses even if they were not used, so it finds out when guessing would pay again.
@@ -37,13 +40,20 @@ class Draft(ABC):
             if guess.token != token:
                 break
         self._position, self.guesses = len(tokens), []
-        self._guess(tokens, most, worth)
+        self._guess(tokens, state, most, worth)
 
     def finish(self) -> None:  # noqa: B027
-        """After this, `guesses` is whole."""
+        """After this, `offers` is whole."""
+
+    @property
+    def offers(self) -> list[Guess]:
+        return self.guesses
+
+    def after_pass(self, network: Network, row: int) -> None:  # noqa: B027
+        """That row of the pass's outputs gave the request's last token."""
 
     @abstractmethod
-    def _guess(self, tokens: list[int], most: int, worth: Worth) -> None: ...
+    def _guess(self, tokens: list[int], state: SequenceState, most: int, worth: Worth) -> None: ...
 
     def add(self, token: int, kind: int) -> None:
         self.guesses.append(Guess(token, kind, self.chance_so_far * self.hit_rate(kind)))

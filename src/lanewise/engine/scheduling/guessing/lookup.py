@@ -3,6 +3,7 @@
 import sys
 
 from lanewise.engine.scheduling.guessing.draft import Draft, Worth
+from lanewise.engine.state.sequence import SequenceState
 
 # By how many tokens match. The last is for that many or more.
 _PRIORS = 0.0, 0.17, 0.33, 0.48, 0.58, 0.66, 0.72, 0.76, 0.8, 0.83, 0.85, 0.87, 0.93
@@ -17,7 +18,7 @@ class Lookup(Draft):
         super().__init__(_PRIORS)
         self._text = ""  # a character for each token, since Python searches text quickly
 
-    def _guess(self, tokens: list[int], most: int, worth: Worth) -> None:
+    def _guess(self, tokens: list[int], state: SequenceState, most: int, worth: Worth) -> None:
         self._text += "".join([chr(token % sys.maxunicode) for token in tokens[len(self._text) :]])
         length, following = self._longest_match()
         if not length:
