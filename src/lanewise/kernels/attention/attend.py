@@ -160,7 +160,7 @@ def attend(
                     visit, following = _Visit.load(visits, number), _Visit.load(visits, minimum(number + 1, listed))
                     ahead = following.part.unless(number.equals(listed), afterwards)
                     values = softmax.values_of(visit.part)
-                    for batch in in_batches(visit.count, target.float_tokens):
+                    for batch in in_batches(visit.count, softmax.batch):
                         softmax.advance(visit.first + batch[0], len(batch), visit.part, values, visit.origin, ahead)
                 for member in loop(taken):
                     with when(is_split):

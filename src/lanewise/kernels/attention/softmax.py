@@ -53,6 +53,7 @@ class RunningSoftmax(ABC):
 
     def __init__(self, target: Target, heads: Heads, cap: float) -> None:
         self.target, self.heads, self.cap = target, heads, cap
+        self.batch = target.float_tokens  # the most queries that advance together
         self.partials = Partial(heads, scratch(QUERIES_TOGETHER * partial_size(heads)))
         self._firsts, self._lasts = Array(I64, QUERIES_TOGETHER), Array(I64, QUERIES_TOGETHER)
         self._query_size = -(-4 * heads.size // CACHE_LINE) * CACHE_LINE
