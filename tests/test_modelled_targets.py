@@ -70,7 +70,7 @@ def model_of(name, monkeypatch):
     [
         *(("avx512", format) for format in ("IQ3_S", "IQ3_XXS", "IQ2_S", "Q4_K", "Q6_K", "Q8_0")),
         *(("avx512bw", format) for format in ("IQ2_XS", "IQ4_NL", "IQ4_XS")),
-        ("avxvnni", "MXFP4"),
+        *(("avxvnni", format) for format in ("MXFP4", "Q4_K", "Q6_K", "IQ2_S")),
     ],
 )
 def test_parity(name, format, monkeypatch):

@@ -4,12 +4,13 @@ import os
 
 from lanewise.compiler.targets.avx2 import Avx2, Avx2Gather
 from lanewise.compiler.targets.avx512 import Avx512, Avx512Bw, Avx512Vnni
-from lanewise.compiler.targets.neon import Neon
+from lanewise.compiler.targets.neon import I8mm, Neon
 from lanewise.compiler.targets.portable import Run, Target
 from lanewise.compiler.targets.vnni import AvxVnni, AvxVnniGather
 
 PORTABLE = Target()
-_FASTEST_FIRST = Avx512(), Avx512Vnni(), Avx512Bw(), AvxVnni(), AvxVnniGather(), Avx2(), Avx2Gather(), Neon(), PORTABLE
+_FOR_X86 = Avx512(), Avx512Vnni(), Avx512Bw(), AvxVnni(), AvxVnniGather(), Avx2(), Avx2Gather()
+_FASTEST_FIRST = *_FOR_X86, I8mm(), Neon(), PORTABLE
 TARGETS = {target.name: target for target in _FASTEST_FIRST}
 
 __all__ = ["PORTABLE", "TARGETS", "Run", "Target", "choose_target", "find_target", "usable_targets"]

@@ -8,23 +8,25 @@ from functools import reduce
 from operator import or_
 
 from lanewise.compiler.memory import Pointer
-from lanewise.compiler.targets.portable import Run, Target
+from lanewise.compiler.targets.portable import Run, Target, TileShape
 from lanewise.compiler.targets.wide_sums import WideSums
 from lanewise.compiler.types import F16, F32, I8, I32, U8
 from lanewise.compiler.values import Index, Value, concatenate, constant, intrinsic
 
 
 def _by_register(operation: Callable[..., Value], *vectors: Value) -> Value:
-    halves = (
-        [v.shuffle(range(i * v.type.length // 2, (i + 1) * v.type.length // 2)) for v in vectors] for i in range(2)
+    count = vectors[0].type.size // 16
+    parts = (
+        [v.shuffle(range(i * v.type.length // count, (i + 1) * v.type.length // count)) for v in vectors]
+        for i in range(count)
     )
-    return concatenate([operation(*operands) for operands in halves])
+    return concatenate([operation(*operands) for operands in parts])
 
 
 class Neon(WideSums):
     name = "neon"
     architecture = "aarch64"
-    features = ("neon", "dotprod")
+    features: tuple[str, ...] = ("neon", "dotprod")
     unrolled_tokens = 4
     interleaved_tokens = 4
     signed_run = 8  # `sdot` takes signed weights as they are
@@ -70,6 +72,19 @@ class Neon(WideSums):
 
     def widen_halves(self, halves: Value) -> Value:
         return halves.view(F16).to(F32)
+
+
+class I8mm(Neon):
+    """Graviton 3, Apple's M2 and later."""
+
+    name = "i8mm"
+    features = (*Neon.features, "i8mm")
+    tile = TileShape(panels=1, tokens=4, in_pairs=True)
+
+    def accumulate_pairs(self, partial: Value, weights: Value, activations: Value) -> Value:
+        return _by_register(
+            lambda *parts: intrinsic("aarch64.neon.smmla.v4i32.v16i8", I32[4], *parts), partial, weights, activations
+        )
 
 
 class Atomics(Target):

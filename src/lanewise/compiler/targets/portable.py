@@ -27,6 +27,14 @@ class Run(NamedTuple):
     bias: int = 0
 
 
+class TileShape(NamedTuple):
+    """Whose totals stay in registers."""
+
+    panels: int
+    tokens: int
+    in_pairs: bool = False  # whether it uses `accumulate_pairs`
+
+
 class Target:
     name = "portable"
     architecture: str | None = None  # any
@@ -35,6 +43,7 @@ class Target:
     lanes = 8  # rows in a panel
     unrolled_tokens = 1  # up to here, each token count has a kernel of its own; above it they share one
     interleaved_tokens = 1  # whose sums advance in turn, to hide each other's latency
+    tile: TileShape | None = None  # for many tokens, where loads would otherwise limit the products
     largest_activation = 127  # in magnitude
     # The true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16.
     centred_runs: tuple[Run, ...] = (Run(4, 32), Run(2, 64))
@@ -147,6 +156,10 @@ class Target:
     def accumulate(self, partial: Value, unsigned: Value, signed: Value) -> Value:
         return (partial.view(I16) + self.multiply_bytes(unsigned, signed)).view(I32)
 
+    def accumulate_pairs(self, partial: Value, weights: Value, activations: Value) -> Value:
+        """In each 128 bits, the four sums of two rows of eight signed bytes with two tokens'."""
+        raise NotImplementedError(f"{self.name} has no product of matrices")
+
     def signed_operand(self, weights: Value) -> list[Value]:
         """Signed bytes, in the form in which `accumulate_signed` takes them."""
         return [weights.view(I16) << 8 >> 8, weights.view(I16) >> 8]
@@ -161,6 +174,9 @@ class Target:
 
     def add_scaled(self, total: Value, partial: Value, scale: Value) -> Value:
         return self.multiply_words(total, partial, scale)
+
+    def add_unscaled(self, total: Value, partial: Value) -> Value:
+        return self.multiply_words(total, partial, constant(self.vector(I16), 1))
 
     # Floats. LLVM would call the C library for these on a CPU that lacks them.
 

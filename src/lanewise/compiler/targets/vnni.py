@@ -1,7 +1,7 @@
 """x86's dot-product instructions, at either width."""
 
 from lanewise.compiler.targets.avx2 import Avx2
-from lanewise.compiler.targets.portable import Run
+from lanewise.compiler.targets.portable import Run, TileShape
 from lanewise.compiler.targets.wide_sums import WideSums
 from lanewise.compiler.types import I16, I32
 from lanewise.compiler.values import Value, add_neighbours, intrinsic
@@ -30,6 +30,7 @@ class AvxVnni(Vnni):
 
     name = "avxvnni"
     features = (*Avx2.features, "avxvnni")
+    tile = TileShape(panels=2, tokens=3)
 
 
 class AvxVnniGather(AvxVnni):

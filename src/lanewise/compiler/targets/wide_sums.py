@@ -13,3 +13,6 @@ class WideSums(Target):
 
     def add_scaled(self, total: Value, partial: Value, scale: Value) -> Value:
         return total + partial * scale
+
+    def add_unscaled(self, total: Value, partial: Value) -> Value:
+        return total + partial

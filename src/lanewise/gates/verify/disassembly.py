@@ -14,6 +14,8 @@ from lanewise.kernels.narrow import narrow
 from lanewise.kernels.panels.layout import find_layout
 from lanewise.runtime.dispatch import run_plan, serve, serve_as_guest
 
+_POORER = {"avx512": "avx2", "avxvnni": "avx2", "avx2": "portable", "i8mm": "neon", "neon": "portable"}
+
 
 def faults(object_file: bytes, features: Sequence[str]) -> list[str]:
     is_x86, code, undefined = read_object(object_file)
@@ -52,8 +54,8 @@ def check_shared(targets: Sequence[Target], portable: Target = PORTABLE) -> Repo
 def refute() -> Report:
     """The check must fail where a kernel is passed off as a poorer target's."""
     report, layout = Report("disassembly", "richer kernels as poorer ones"), find_layout(FORMATS["Q4_K"], "compact")
-    for richer, poorer in ("avx512", "avx2"), ("avxvnni", "avx2"), ("avx2", "portable"), ("neon", "portable"):
-        object_file = multiply.object_file(TARGETS[richer], layout, "int8", 1)
+    for richer, poorer in _POORER.items():
+        object_file = multiply.object_file(TARGETS[richer], layout, "int8", None)
         report.expect(faults(object_file, TARGETS[poorer].features), f"an {richer} kernel passed as {poorer}")
     report.detail = "" if report.failures else "refused, as they must be"
     return report

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from lanewise.compiler import F32, Array, Target, loop, minimum, select
+from lanewise.compiler import F32, Array, Target, loop, minimum, select, when
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call
 from lanewise.kernels.multiply.sums import Summer, Sums
+from lanewise.kernels.multiply.tiles import Tile, suits_tiles
 from lanewise.kernels.panels.layout import BlockLayout
 from lanewise.kernels.panels.sources import Place
 
@@ -46,6 +47,7 @@ def _by_band(target: Target, summer: Summer, call: Call) -> None:
     band, blocks = _BAND, call.matrix.blocks
     length = blocks if summer.reader.layout.mapped else _STRETCH // summer.format.block  # a file's rows must stream
     results = Array(target.vector(F32), band * MAX_TOKENS)
+    tile = Tile(summer) if suits_tiles(summer) else None
     for index in loop((call.end - call.begin + band - 1) // band):
         first = call.begin + index * band
         stop = minimum(first + band, call.end)
@@ -59,8 +61,16 @@ def _by_band(target: Target, summer: Summer, call: Call) -> None:
                     select(in_stretch, panel + 1, select(in_band, first, minimum(stop, call.end - 1))),
                     select(in_stretch, start, select(in_band, end, 0)),
                 )
-                sums = summer.stretch(Place(panel, start), end, then, jumps=True)
-                _add(target, results.after((panel - first) * call.tokens), sums)
+                if not tile:
+                    sums = summer.stretch(Place(panel, start), end, then, jumps=True)
+                    _add(target, results.after((panel - first) * call.tokens), sums)
+                    continue
+                slot = (panel - first) % tile.panels
+                for records in summer.open_each(Place(panel, start), end, then, jumps=True):  # which is one block
+                    tile.decode(slot)
+                    with when(slot.equals(tile.panels - 1) | ~in_stretch):
+                        for own, block_sums in tile.multiply(records):
+                            _add(target, results.after((panel - slot + own - first) * call.tokens), [block_sums])
         for token in loop(call.tokens):
             for panel in loop(first, stop):
                 call.output.store(token, panel, results[(panel - first) * call.tokens + token])

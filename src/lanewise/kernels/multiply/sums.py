@@ -1,6 +1,6 @@
 """A block's exact integer sums with int8 activations. Weights are decoded 32 at a time, once for all the tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ from lanewise.kernels.panels.layout import BlockLayout, Layout
 from lanewise.kernels.panels.reader import Reader
 from lanewise.kernels.panels.sources import Place
 
-_CHUNK = 32
+CHUNK = 32
 # A vector of them. It takes each token's partial sum and activations, and gives the sums with its products added.
 Weights = Callable[[Iterator[tuple[Value, Value]]], list[Value]]
 
@@ -61,7 +61,7 @@ class Summer:
         self.zero = constant(self.target.vector(I32), 0)
         lone_products = isinstance(count, Value) and self.encoding.run.vectors == 1
         # Inverting costs a correction, worth about a token, for each block.
-        self.inverts = lone_products and self.encoding.signed and self.format.sub_block == self.format.block == _CHUNK
+        self.inverts = lone_products and self.encoding.signed and self.format.sub_block == self.format.block == CHUNK
         self.batch = min(target.interleaved_tokens, max(2, self.encoding.run.vectors))
         if lone_products:
             self.batch = target.interleaved_tokens if self.inverts else 1  # the loop's turns overlap by themselves
@@ -77,6 +77,11 @@ class Summer:
 
     def stretch(self, start: Place, stop: Value, then: Place, jumps: bool = False) -> Iterator[Sums]:
         """The same for a panel's blocks up to `stop`. `then` is read next, and with `jumps` is elsewhere in memory."""
+        for records in self.open_each(start, stop, then, jumps):
+            yield from self._large_block(records) if self.format.activation_block == 256 else self._small_block(records)
+
+    def open_each(self, start: Place, stop: Value, then: Place, jumps: bool) -> Iterator[Pointer]:
+        """A loop that opens each of those blocks, and gives its first token's record."""
         length = self.format.activation_block
         for place in self.reader.walk(start, stop):
             block = coerce(I64, place.block)
@@ -85,15 +90,18 @@ class Summer:
                 select(goes_on, coerce(I64, start.panel), then.panel), select(goes_on, block + 1, then.block)
             )
             self.reader.open(place, following, Place(then.panel, block - start.block + then.block) if jumps else None)
-            records = self.call.records + block * (self.format.block // length) * (self.count * RECORD_SIZE[length])
-            yield from self._large_block(records) if length == 256 else self._small_block(records)
+            yield self.call.records + block * (self.format.block // length) * (self.count * RECORD_SIZE[length])
 
     def _chunks(self) -> Iterator[tuple[Index, list[Weights]]]:
+        return ((chunk, [*map(self._operand, vectors)]) for chunk, vectors in self.decode())
+
+    def decode(self) -> Iterator[tuple[Index, Iterator[Value]]]:
+        """A loop over the open block's chunks, with the vectors of each."""
         chunks = self.reader.layout.groups_in_step // 2
         for step in self.reader.steps():
             for chunk in range(chunks):
                 groups = (self.reader.weights(step, 2 * chunk + i, self.encoding.byte) for i in range(2))
-                yield step * chunks + chunk, [self._operand(vector) for group in groups for vector in group]
+                yield step * chunks + chunk, (vector for group in groups for vector in group)
 
     def _operand(self, vector: Value) -> Weights:
         target = self.target
@@ -121,7 +129,7 @@ class Summer:
         return add
 
     def _large_block(self, records: Pointer) -> Iterator[Sums]:
-        target, encoding, totals, vectors = self.target, self.encoding, self.totals, self.format.sub_block // 4
+        target, totals, vectors = self.target, self.totals, self.format.sub_block // 4
         scale_pairs, *min_pairs = self.reader.integers()
         scales = Array.of([target.scale_operand(pair, which) for pair in scale_pairs for which in range(2)])
         for chunk, weights in self._chunks():
@@ -135,31 +143,41 @@ class Summer:
                     totals[token] = total
 
         floats = [part[0] for part in self.reader.floats()]
-        corrections = [pair * encoding.lowest for pair in scale_pairs] if encoding.lowest else []
+        corrections = self.corrections(scale_pairs)
         for token in each(self.count):
             record = records + token * RECORD_SIZE[256]
-            sums_at = record + SUMS[256][self.format.sub_block]
-            terms = [self._weigh(totals[token] * encoding.step, corrections, sums_at)]
-            terms += (self._weigh(self.zero, pairs, sums_at) for pairs in min_pairs)
+            terms = self.terms(totals[token], record, corrections, min_pairs)
             totals[token] = self.zero
             yield Sums(token, terms, floats, target.broadcast(record + SCALE[256], F32))
 
+    def corrections(self, scale_pairs: list[Value]) -> list[Value]:
+        """What each sub-block's sum of activations is worth, since its bytes count from the lowest value."""
+        return [pair * self.encoding.lowest for pair in scale_pairs] if self.encoding.lowest else []
+
+    def terms(
+        self, total: Value, record: Pointer, corrections: Iterable[Value], min_pairs: Iterable[Iterable[Value]]
+    ) -> list[Value]:
+        """Those of `Sums`, from a large block's total."""
+        sums = record + SUMS[256][self.format.sub_block]
+        values = self._weigh(total * self.encoding.step, corrections, sums)
+        return [values, *(self._weigh(self.zero, pairs, sums) for pairs in min_pairs)]
+
     def _small_block(self, records: Pointer) -> Iterator[Sums]:
         target, encoding, size = self.target, self.encoding, self.format.sub_block
-        floats, one = self.reader.floats(), target.scale_operand(constant(target.vector(I16), 1), 0)
+        floats = self.reader.floats()
         for chunk, weights in self._chunks():
             start = self.zero
             if self.inverts:
                 for vector in weights:  # this sum is small enough for one run
                     (start,) = vector(iter([(start, self.zero.view(I8))]))
-                start = -target.add_scaled(self.zero, start, one)
+                start = -target.add_unscaled(self.zero, start)
             for tokens in in_batches(self.count, self.batch):
                 own = [records + (chunk * self.count + token) * RECORD_SIZE[32] for token in tokens]
-                for part in range(_CHUNK // size):
-                    which = chunk * (_CHUNK // size) + part if len(floats[0]) > 1 else 0
+                for part in range(CHUNK // size):
+                    which = chunk * (CHUNK // size) + part if len(floats[0]) > 1 else 0
                     assert isinstance(which, int), "a block with several float scales must be one step"
                     first = part * size // 4
-                    totals = self._add([start] * len(own), own, 0, first, weights[first : first + size // 4], one)
+                    totals = self._add([start] * len(own), own, 0, first, weights[first : first + size // 4])
                     for token, record, total in zip(tokens, own, totals, strict=True):
                         values = (total * encoding.step).to(F32)
                         activations = target.broadcast(record + SUMS[32][size] + 4 * part, F32)
@@ -177,24 +195,29 @@ class Summer:
         chunk: Index,
         first: int,
         weights: list[Weights],
-        scale: Value,
+        scale: Value | None = None,
     ) -> list[Value]:
         """Adds `scale * weight * activation` to each token's total, for the chunk's vectors from `first` on."""
         target, run = self.target, self.encoding.run
-        values = [record + chunk * _CHUNK + 4 * first for record in records]
+        values = [record + chunk * CHUNK + 4 * first for record in records]
         for start in range(0, len(weights), run.vectors):
-            partials = [self.zero] * len(records)
-            if run.bias:
-                offset = STARTS[target.centred_runs.index(run)] + (first + start) // run.vectors * 4
-                partials = [
-                    target.broadcast(record + chunk * (_CHUNK // run.vectors) + offset, I32) for record in records
-                ]
+            partials = [self.run_start(record, chunk, first + start) for record in records]
             for i in range(start, start + run.vectors):
                 partials = weights[i](zip(partials, (target.activations(source, i) for source in values), strict=True))
-            totals = [target.add_scaled(total, partial, scale) for total, partial in zip(totals, partials, strict=True)]
+            totals = [
+                target.add_unscaled(total, partial) if scale is None else target.add_scaled(total, partial, scale)
+                for total, partial in zip(totals, partials, strict=True)
+            ]
         return totals
 
-    def _weigh(self, total: Value, pairs: list[Value], sums: Pointer) -> Value:
+    def run_start(self, record: Pointer, chunk: Index, first: int) -> Value:
+        """The partial sum before the run that begins with this vector of a chunk."""
+        if not (run := self.encoding.run).bias:
+            return self.zero
+        offset = STARTS[self.target.centred_runs.index(run)] + first // run.vectors * 4
+        return self.target.broadcast(record + chunk * (CHUNK // run.vectors) + offset, I32)
+
+    def _weigh(self, total: Value, pairs: Iterable[Value], sums: Pointer) -> Value:
         """Adds each sub-block's integer times the sum of its activations."""
         for index, pair in enumerate(pairs):
             total = self.target.multiply_words(total, pair, self.target.broadcast(sums + 4 * index, I16))
