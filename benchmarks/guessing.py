@@ -1,4 +1,4 @@
-"""What guessing gains, on questions of many kinds. Each is answered in turn by each way, from a cached prompt.
+"""What guessing gains, on questions of many kinds. The ways take turns from a cached prompt, and the best round counts.
 
 python benchmarks/guessing.py MODEL [DRAFT]
 """
@@ -7,13 +7,15 @@ import inspect
 import sys
 import textwrap
 from collections import Counter
+from itertools import product
+from math import inf
 from pydoc_data.topics import topics
 
 from common import once
 
 import lanewise as lw
 
-TOKENS = 96
+TOKENS, ROUNDS = 96, 2
 QUESTIONS = {
     "prose": ["Why is the sky blue?", "Write a short story about a lighthouse keeper.", "How do I make pancakes?"],
     "code": ["Write a Python function that merges two sorted lists.", "Write a SQL query for the top five customers."],
@@ -34,9 +36,11 @@ def main(source, draft=None):
         for question in questions:
             messages = [{"role": "user", "content": question}]
             _ = model.chat(messages, max_tokens=1).text
-            for name, way in ways.items():
+            best = dict.fromkeys(ways, inf)
+            for _, (name, way) in product(range(ROUNDS), ways.items()):
                 reply = model.chat(messages, max_tokens=TOKENS, temperature=0, draft=way)
-                seconds[name] += once(lambda: reply.text)
+                best[name] = min(best[name], once(lambda: reply.text))
+            seconds.update(best)
             seconds["tokens"] += len(reply.tokens)
         report(kind, seconds, ways)
         totals += seconds

@@ -74,7 +74,7 @@ def test_a_read_one_byte_outside_is_reported_as_a_crash(at_end):
 
 def test_richer_kernels_fail_as_poorer_ones():
     report = disassembly.refute()
-    assert (report.cases, report.failures) == (4, [])
+    assert (report.cases, report.failures) == (5, [])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Guesses from a model's own block for multi-token prediction, and from Gemma 4's assistant."""
 
+import json
 import pickle
 
 import pytest
@@ -113,3 +114,25 @@ def test_an_assistant_in_the_wrong_place_is_refused(gemma, folder, tmp_path):
         lw.load(gemma[1])
     with pytest.raises(lw.ModelFileError, match="no block of its own kind"):
         lw.load(tiny.save_folder("gemma4moe", tmp_path), assistant=gemma[1])
+
+
+def test_it_leaves_an_embedding_as_it_is(tmp_path):
+    folder = tiny.save_folder("qwen35", tmp_path)
+    modules = [{"type": "models.Transformer", "path": ""}, {"type": "models.Pooling", "path": "pooling"}]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "pooling").mkdir()
+    (folder / "pooling" / "config.json").write_text('{"pooling_mode": "lasttoken"}')
+    texts = ["Hello world", "and the rest"]
+    expected = lw.load(folder).embed(texts)
+    assert lw.load(add_block(folder, "qwen35")).embed(texts).tobytes() == expected.tobytes()
+
+
+def test_room_for_guesses_takes_none_that_the_reply_needs(folder):
+    with pytest.raises(MemoryError) as raised:
+        lw.load(folder, threads=1, context=256, memory=1000)
+    least = int(str(raised.value).split()[-1].replace(",", ""))
+    prompt = list(range(5, 55))
+    tokens = lw.load(folder).generate(prompt, **ENDLESS).tokens[:14]  # which just fit in the first page
+    last = max(index for index, token in enumerate(tokens) if token not in tokens[:index])
+    model = lw.load(folder, threads=1, context=256, memory=least)
+    assert model.generate(prompt, stop=[tokens[last]], **ENDLESS).tokens == tokens[: last + 1]

@@ -82,12 +82,13 @@ def test_ctrl_c_at_any_line_leaves_the_model_working(tiny_file):
     def reply(prompt):
         return "".join(model.generate(prompt, max_tokens=3, draft="lookup"))
 
-    def trace(frame, event, _):
+    def trace(frame, event, about):
         nonlocal left
+        if event == "exception" and about[0] is GeneratorExit:  # it is being collected, so Python would only print it
+            frame.f_trace_lines = False
         left -= event == "line"
         if left < 0:
             raise KeyboardInterrupt
-        # In a generator that is being collected, Python would only print it.
         return trace if "lanewise" in frame.f_code.co_filename and frame.f_code.co_name != "<genexpr>" else None
 
     expected, before = [*map(reply, prompts)], sys.gettrace()

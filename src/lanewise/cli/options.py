@@ -148,6 +148,8 @@ class Loading:
         )
 
     def load_with_draft(self, source: str, draft: str) -> tuple[Model, Drafter]:
+        if self.assistant and draft != "auto":
+            raise ValueError("--assistant is what guesses, so it cannot go with --draft")
         if draft in _DRAFT_WORDS:
             return self.load(source), _DRAFT_WORDS[draft]
         path, named_format = find_source(draft, check=check_architecture)

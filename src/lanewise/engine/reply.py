@@ -5,11 +5,13 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from copy import copy
 from itertools import takewhile
 from math import inf
+from numbers import Real
 from time import monotonic
 from typing import Any, Literal, NamedTuple, Self
 
 from lanewise.engine.deltas import Delta, DeltaMaker, as_message
 from lanewise.engine.sampling.logprobs import Logprob
+from lanewise.engine.sampling.options import check_number
 from lanewise.engine.scheduling.generation import ContextError, Ending, FinishReason, Generated, Generation, with_texts
 from lanewise.engine.scheduling.scheduler import Scheduler
 
@@ -64,8 +66,8 @@ class Reply:
         return piece
 
     def deltas(self, interval: float = 0.0) -> Deltas:
-        """What `message` is made of, from its start and as it comes, but `interval` seconds apart until it ends."""
-        return Deltas(self, interval)
+        """What `message` is made of, from its start and as it comes: at most every `interval` seconds or 64 tokens."""
+        return Deltas(self, check_number("interval", interval, Real, 0))
 
     def _next_piece(self) -> str:
         """Empty if none is waiting. An error comes after all the text."""

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from lanewise.engine.graph.network import Graph, Network
 from lanewise.engine.layers import Scope
+from lanewise.engine.layers.columns import multiplied
 from lanewise.engine.layers.embedding import vocabulary_size
 from lanewise.engine.layers.pooling import pool
 from lanewise.engine.layers.scaling import longest_context, usual_context
@@ -79,5 +80,7 @@ def trace(checkpoint: Checkpoint, weights: Weights, context: int, pooling: Pooli
     output = checkpoint.architecture.forward(model)
     logits = output if model.is_causal and model.settings.choice(HAS_LOGITS, True, False) else None
     pooled = pool(model, model.hidden_states[-1], pooling) if pooling else None
+    if pooled and pooled is model.hidden_states[-1] and model.prediction:  # which needs that row of every token
+        pooled = multiplied(pooled, 1.0)
     weights.refuse_unused()
     return Graph(logits, model.hidden_states, model.state, vocabulary_size(model), pooled, model.prediction)

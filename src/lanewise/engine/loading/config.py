@@ -1,10 +1,12 @@
 """Translates a Hugging Face config.json to GGUF's settings, reading it as transformers does."""
 
+from pathlib import Path
 from typing import Any
 
 from lanewise.engine.layers.scaling import yarn_magnitude
 from lanewise.engine.loading.settings import Settings, refuse_other_values
 from lanewise.engine.models import Architecture
+from lanewise.files.errors import ModelFileError
 
 _KEYS = {
     "hidden_size": "embedding_length",
@@ -82,6 +84,18 @@ def config_settings(architecture: Architecture, model_type: str, whole: dict[str
     settings |= architecture.settings_from_config(read | {"rope": rope})
     is_tied = bool(read.get("tie_word_embeddings") or whole.get("tie_word_embeddings"))
     return {key: value for key, value in settings.items() if value is not None}, is_tied
+
+
+def checked_settings(
+    architecture: Architecture, model_type: str, whole: dict[str, Any], path: Path
+) -> tuple[dict[str, Any], bool]:
+    """`config_settings`, with errors that blame the file."""
+    try:
+        return config_settings(architecture, model_type, whole)
+    except ModelFileError as error:
+        raise ModelFileError(f"cannot run {path.parent}: {error}") from None
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        raise ModelFileError(f"{path} has a setting of the wrong type: {error}") from None
 
 
 def _one_rope(config: dict[str, Any], read: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

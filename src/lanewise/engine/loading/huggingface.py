@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from lanewise.engine.loading.checkpoint import Checkpoint, as_forward_takes, refuse_assistant, split_gate_from_up
-from lanewise.engine.loading.config import config_settings
+from lanewise.engine.loading.config import checked_settings
 from lanewise.engine.loading.modules import read_modules
 from lanewise.engine.loading.pooling import HAS_LOGITS, read_pooling
 from lanewise.engine.loading.settings import Settings
@@ -38,6 +38,7 @@ _NAMES = {
     **{f"block_sparse_moe.experts.w{i}": f"ffn_{part}_exps" for i, part in enumerate(("gate", "down", "up"), 1)},
 }
 _PREDICTION_LAYER = "mtp.layers.0."
+_IN_EVERY_PREDICTION = {"mtp.fc.weight", f"{_PREDICTION_LAYER}input_layernorm.weight"}
 _AROUND_PREDICTION = {
     "fc": "eh_proj",
     "pre_fc_norm_embedding": "enorm",
@@ -64,16 +65,11 @@ def read_folder(folder: Path) -> Checkpoint:
     architecture = MODEL_TYPES[type]
     if type == "gemma3_text" and config.get("use_bidirectional_attention") and (folder / MODULES).exists():
         architecture = BIDIRECTIONAL_GEMMA
-    try:
-        settings, is_tied = config_settings(architecture, type, config)
-    except ModelFileError as error:
-        raise ModelFileError(f"cannot run {folder}: {error}") from None
-    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
-        raise ModelFileError(f"{path} has a setting of the wrong type: {error}") from None
+    settings, is_tied = checked_settings(architecture, type, config, path)
     stored = read_safetensors(folder)
     tensors = in_gguf_terms(stored, architecture)
     try:
-        if architecture.predicts_further and "mtp.fc.weight" in stored:
+        if architecture.predicts_further and stored.keys() >= _IN_EVERY_PREDICTION:
             tensors |= _prediction_block(stored, architecture, Settings(settings).count("block_count"))
         tensors = as_forward_takes(architecture, settings, tensors)
         added = read_modules(folder, config, tensors, settings.get("attention.causal", True))

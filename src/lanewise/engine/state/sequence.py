@@ -74,13 +74,13 @@ class SequenceState:
 
     def reserve(self, count: int) -> None:
         """For a pass that feeds this many tokens. Raises `MemoryError`."""
+        if self._layout.recurrent_size and not self.next_snapshot:  # first, since a page may be only for guesses
+            self.next_snapshot = self._arena.allocate(self._layout.recurrent_size)
         if self.length + count > self._reserved * PAGE:
             pages = divide_up(self.length + count, PAGE)
             for index in range(len(self._pages)):
                 self._allocate(index, pages)
             self._reserved = pages
-        if self._layout.recurrent_size and not self.next_snapshot:
-            self.next_snapshot = self._arena.allocate(self._layout.recurrent_size)
 
     def _allocate(self, group: int, stop: int) -> None:
         for number in range(self._reserved, stop):

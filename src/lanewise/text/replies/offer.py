@@ -54,7 +54,11 @@ def _schemas(tools: object) -> dict[str, Mapping[str, Any]]:
 
 
 def _has_strict(tools: Any) -> bool:
-    return any(tool.get("function", tool).get("strict") is True for tool in tools or ())
+    """Some clients put it beside the function, and not in it."""
+    given = [each.get("strict") for tool in tools or () for each in (tool, tool.get("function", tool))]
+    if wrong := [each for each in given if not isinstance(each, bool | None)]:
+        raise TypeError(f"a tool's strict must be true or false, not {wrong[0]!r:.40}")
+    return any(given)
 
 
 def _function(tool: Mapping[str, Any], where: str) -> tuple[str, Mapping[str, Any]]:
