@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lanewise.engine.loading.checkpoint import ASSISTANTS, Checkpoint, read_language_model
-from lanewise.engine.loading.config import checked_settings
+from lanewise.engine.loading.config import config_settings
 from lanewise.engine.loading.huggingface import in_gguf_terms
 from lanewise.engine.models.gemma4 import GEMMA4
 from lanewise.engine.models.gemma4.forward import ASSISTANT, SHARING_BLOCKS
@@ -57,6 +57,6 @@ def _read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
     config = read_json(path := folder / "config.json")
     _check_kind(config.get("model_type"))
     model_type = "gemma4_unified" if "unified" in config["model_type"] else "gemma4"
-    settings, _ = checked_settings(GEMMA4, model_type, config, path)
+    settings, _ = config_settings(GEMMA4, model_type, config, path)
     tensors = in_gguf_terms(read_safetensors(folder), GEMMA4)
     return settings, {f"nextn.{name}" if name in _PROJECTIONS else name: each for name, each in tensors.items()}

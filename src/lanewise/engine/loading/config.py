@@ -62,8 +62,19 @@ _PARTIAL = "partial_rotary_factor"
 _SLIDES = {"sliding_attention": True, "full_attention": False}
 
 
-def config_settings(architecture: Architecture, model_type: str, whole: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+def config_settings(
+    architecture: Architecture, model_type: str, whole: dict[str, Any], path: Path
+) -> tuple[dict[str, Any], bool]:
     """The settings, and whether the embeddings may serve as the output matrix."""
+    try:
+        return _translate(architecture, model_type, whole)
+    except ModelFileError as error:
+        raise ModelFileError(f"cannot run {path.parent}: {error}") from None
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        raise ModelFileError(f"{path} has a setting of the wrong type: {error}") from None
+
+
+def _translate(architecture: Architecture, model_type: str, whole: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     config, defaults = whole.get("text_config") or whole, architecture.model_types[model_type]
     refuse_other_values(whole | config, {key: values for key, values in _FIXED.items() if key not in defaults})
     refuse_other_values(config, {architecture.activation_in_config: _ACTIVATIONS[architecture.activation]})
@@ -84,18 +95,6 @@ def config_settings(architecture: Architecture, model_type: str, whole: dict[str
     settings |= architecture.settings_from_config(read | {"rope": rope})
     is_tied = bool(read.get("tie_word_embeddings") or whole.get("tie_word_embeddings"))
     return {key: value for key, value in settings.items() if value is not None}, is_tied
-
-
-def checked_settings(
-    architecture: Architecture, model_type: str, whole: dict[str, Any], path: Path
-) -> tuple[dict[str, Any], bool]:
-    """`config_settings`, with errors that blame the file."""
-    try:
-        return config_settings(architecture, model_type, whole)
-    except ModelFileError as error:
-        raise ModelFileError(f"cannot run {path.parent}: {error}") from None
-    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
-        raise ModelFileError(f"{path} has a setting of the wrong type: {error}") from None
 
 
 def _one_rope(config: dict[str, Any], read: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from lanewise.engine.loading.checkpoint import Checkpoint, as_forward_takes, refuse_assistant, split_gate_from_up
-from lanewise.engine.loading.config import checked_settings
+from lanewise.engine.loading.config import config_settings
 from lanewise.engine.loading.modules import read_modules
 from lanewise.engine.loading.pooling import HAS_LOGITS, read_pooling
 from lanewise.engine.loading.settings import Settings
@@ -65,7 +65,7 @@ def read_folder(folder: Path) -> Checkpoint:
     architecture = MODEL_TYPES[type]
     if type == "gemma3_text" and config.get("use_bidirectional_attention") and (folder / MODULES).exists():
         architecture = BIDIRECTIONAL_GEMMA
-    settings, is_tied = checked_settings(architecture, type, config, path)
+    settings, is_tied = config_settings(architecture, type, config, path)
     stored = read_safetensors(folder)
     tensors = in_gguf_terms(stored, architecture)
     try:

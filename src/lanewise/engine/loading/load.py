@@ -83,12 +83,10 @@ def load(
 
 def check_cache(name: str | None) -> str | None:
     """Gives None for the default."""
-    match str(name).upper():
-        case "Q8_0":
-            return "Q8_0"
-        case kind if kind == "F16" or name is None:
-            return None
-    raise ValueError(f"cache must be F16 or Q8_0, not {name!r:.40}")
+    kind = "F16" if name is None else str(name).upper()
+    if kind not in ("F16", "Q8_0"):
+        raise ValueError(f"cache must be F16 or Q8_0, not {name!r:.40}")
+    return None if kind == "F16" else kind
 
 
 def check_architecture(name: str) -> None:

@@ -77,7 +77,7 @@ class Job:
         """Each line's record, in order. A lack of memory is no fault of a line's, so it raises."""
         for window in windows(lines, _WINDOW_BYTES):
             clocks = [_Clock(self.today) for _ in window]
-            prepared = [*map(self._prepare, window, clocks, strict=False)]
+            prepared = [*map(self._prepare, window, clocks, strict=True)]
             works = [work for _, work in prepared if not isinstance(work, Exception)]
             results = self._score(works) if self.task.score else self._generate(works)
             for line, clock, (fields, work) in zip(window, clocks, prepared, strict=True):
