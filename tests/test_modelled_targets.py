@@ -1,5 +1,7 @@
 """Runs the x86 targets that this CPU lacks, with each of their instructions replaced by its plain meaning."""
 
+from dataclasses import replace
+
 import pytest
 
 import lanewise as lw
@@ -58,7 +60,8 @@ def model_of(name, monkeypatch):
     real, host = TARGETS[name], TARGETS["avx2"]
     if host.missing_features or not real.missing_features:
         pytest.skip("it needs a CPU with AVX2 and without this target")
-    model = type(f"Modelled_{name}", (type(real),), {"features": host.features, "unrolled_tokens": 1})()
+    schedule = replace(real.schedule, unrolled_tokens=1)
+    model = type(f"Modelled_{name}", (type(real),), {"features": host.features, "schedule": schedule})()
     monkeypatch.setitem(TARGETS, name, model)
     monkeypatch.setattr(avx512, "intrinsic", modelled)
     monkeypatch.setattr(vnni, "intrinsic", modelled)
@@ -70,7 +73,7 @@ def model_of(name, monkeypatch):
     [
         *(("avx512", format) for format in ("IQ3_S", "IQ3_XXS", "IQ2_S", "Q4_K", "Q6_K", "Q8_0")),
         *(("avx512bw", format) for format in ("IQ2_XS", "IQ4_NL", "IQ4_XS")),
-        *(("avxvnni", format) for format in ("MXFP4", "Q4_K", "Q6_K", "IQ2_S")),
+        *(("avxvnni", format) for format in ("Q4_0", "Q5_0", "Q8_0", "MXFP4", "Q4_K", "Q6_K", "IQ2_S")),
     ],
 )
 def test_parity(name, format, monkeypatch):

@@ -7,6 +7,7 @@ from lanewise.formats import BlockFormat, Format
 from lanewise.kernels.activations.fixed import cut_into_planes, survey
 from lanewise.kernels.activations.floats import arrange_floats
 from lanewise.kernels.activations.int8 import round_to_int8
+from lanewise.kernels.activations.records import RECORD_SIZE
 from lanewise.kernels.attention.attend import attend, merge_segments
 from lanewise.kernels.attention.heads import Heads
 from lanewise.kernels.attention.rotary import rotations
@@ -62,7 +63,7 @@ def kernels(target: Target, format: Format, layout_name: str) -> Iterator[tuple[
     """Each kernel, with its options after the target."""
     layout, precisions = find_layout(format, layout_name), precisions_of(format)
     yield from ((gated_product, ("silu",)), (dequantize, (layout,)), (arrange_floats, (span_length(format),)))
-    yield from ((prepare, ()), (route, ()), (prepare_tiles, ()), (copy_records, (32, 48)), (mix, (False,)))
+    yield from ((prepare, ()), (route, ()), (prepare_tiles, ()), (copy_records, (32, RECORD_SIZE[32])), (mix, (False,)))
     for epilogue in Epilogue(), Epilogue(activation="silu"):
         yield from ((project, (epilogue, 2, 1)), (multiply_tiles, (epilogue,)))
     if format.name in QUANTIZERS:

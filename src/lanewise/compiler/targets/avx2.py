@@ -6,6 +6,7 @@ import numpy as np
 
 from lanewise.compiler.memory import Pointer
 from lanewise.compiler.targets.portable import Target
+from lanewise.compiler.targets.schedule import Schedule
 from lanewise.compiler.types import BOOL, F16, F32, I8, I16, I32, U8, U32
 from lanewise.compiler.values import Value, concatenate, constant, intrinsic, select
 
@@ -23,11 +24,14 @@ class Avx2(Target):
     features: tuple[str, ...] = ("avx", "avx2", "fma", "f16c")
     tuning = ("fast-variable-perlane-shuffle", "fast-variable-crosslane-shuffle")
     lanes = 8
-    unrolled_tokens = 8
-    interleaved_tokens = 4
-    prefetch_distance = 1536
-    float_tokens = 3
-    register_table_size = 256
+    schedule = Schedule(
+        unrolled_tokens=8,
+        interleaved_tokens=4,
+        interleaved_beside_lookups={8: 3},
+        float_tokens=3,
+        prefetch_distance=1536,
+        register_table_size=256,
+    )
 
     def shuffle_bytes(self, table: Sequence[int], indices: Value) -> Value:
         """`table[index % 16]`, or 0 where the index is 128 or more."""

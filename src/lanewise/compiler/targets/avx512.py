@@ -1,6 +1,7 @@
 """x86 with 512-bit vectors."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from lanewise.compiler.targets.avx2 import Avx2, choose_part
 from lanewise.compiler.targets.vnni import Vnni
@@ -14,9 +15,7 @@ class Avx512Bw(Avx2):
     name = "avx512bw"
     features: tuple[str, ...] = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
     lanes = 16
-    prefetch_distance = 3072
-    float_tokens = 6
-    register_table_size = 1024
+    schedule = replace(Avx2.schedule, float_tokens=6, prefetch_distance=3072, register_table_size=1024)
 
     def shuffle_bytes(self, table: Sequence[int], indices: Value) -> Value:
         return intrinsic("x86.avx512.pshuf.b.512", self.vector(U8), constant(U8, [*table] * 4), indices)
@@ -47,7 +46,7 @@ class Avx512(Avx512Vnni):
 
     name = "avx512"
     features = (*Avx512Vnni.features, "avx512vbmi", "gfni")
-    register_table_size = 4096
+    schedule = replace(Avx512Vnni.schedule, register_table_size=4096)
 
     def permute_bytes(self, table: Sequence[int], indices: Value) -> Value:
         """`table[index % len(table)]`, for a table of 64 or 128."""

@@ -4,11 +4,14 @@ A vector is two registers, so that each load of activations serves eight rows.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import or_
+from typing import ClassVar
 
 from lanewise.compiler.memory import Pointer
-from lanewise.compiler.targets.portable import Run, Target, TileShape
+from lanewise.compiler.targets.portable import Run, Target
+from lanewise.compiler.targets.schedule import Schedule, TileShape
 from lanewise.compiler.targets.wide_sums import WideSums
 from lanewise.compiler.types import F16, F32, I8, I32, U8
 from lanewise.compiler.values import Index, Value, concatenate, constant, intrinsic
@@ -27,12 +30,9 @@ class Neon(WideSums):
     name = "neon"
     architecture = "aarch64"
     features: tuple[str, ...] = ("neon", "dotprod")
-    unrolled_tokens = 4
-    interleaved_tokens = 4
+    schedule = Schedule(unrolled_tokens=4, interleaved_tokens=4, float_tokens=3, register_table_size=256)
     signed_run = 8  # `sdot` takes signed weights as they are
-    centred_runs: tuple[Run, ...] = ()
-    float_tokens = 3
-    register_table_size = 256
+    centred_runs: ClassVar[Mapping[int, tuple[Run, ...]]] = {256: (), 32: ()}
 
     def bit_field(self, vector: Value, shift: Index, bits: int) -> Value:
         assert isinstance(shift, int)
@@ -79,7 +79,7 @@ class I8mm(Neon):
 
     name = "i8mm"
     features = (*Neon.features, "i8mm")
-    tile = TileShape(panels=1, tokens=4, in_pairs=True)
+    schedule = replace(Neon.schedule, tiles=dict.fromkeys((256, 32), TileShape(panels=1, tokens=4, in_pairs=True)))
 
     def accumulate_pairs(self, partial: Value, weights: Value, activations: Value) -> Value:
         return _by_register(

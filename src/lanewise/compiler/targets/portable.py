@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from lanewise.compiler import cpu
 from lanewise.compiler.llvm import Machine
 from lanewise.compiler.memory import Pointer
+from lanewise.compiler.targets.schedule import Schedule
 from lanewise.compiler.types import F32, F64, I8, I16, I32, I64, U8, U16, U32, Type
 from lanewise.compiler.values import Index, Value, add_neighbours, coerce, constant, intrinsic, select
 
@@ -27,30 +28,17 @@ class Run(NamedTuple):
     bias: int = 0
 
 
-class TileShape(NamedTuple):
-    """Whose totals stay in registers."""
-
-    panels: int
-    tokens: int
-    in_pairs: bool = False  # whether it uses `accumulate_pairs`
-
-
 class Target:
     name = "portable"
     architecture: str | None = None  # any
     features: tuple[str, ...] = ()
     tuning: tuple[str, ...] = ()
     lanes = 8  # rows in a panel
-    unrolled_tokens = 1  # up to here, each token count has a kernel of its own; above it they share one
-    interleaved_tokens = 1  # whose sums advance in turn, to hide each other's latency
-    tile: TileShape | None = None  # for many tokens, where loads would otherwise limit the products
+    schedule = Schedule()
     largest_activation = 127  # in magnitude
-    # The true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16.
-    centred_runs: tuple[Run, ...] = (Run(4, 32), Run(2, 64))
+    # By the length of a block of activations. The true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16.
+    centred_runs: ClassVar[Mapping[int, tuple[Run, ...]]] = {256: (Run(4, 32), Run(2, 64)), 32: ()}
     signed_run = 1  # vectors that `accumulate_signed` can add up: two products of -128 and 127 just fit an int16
-    prefetch_distance = 3072  # bytes ahead of the weights in use
-    float_tokens = 1  # in a batch, each of which keeps four vectors of sums in registers
-    register_table_size = 0  # the most bytes of codebook that `look_up` is worth using for
     gathers = False
 
     def __repr__(self) -> str:

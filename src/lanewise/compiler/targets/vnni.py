@@ -1,14 +1,22 @@
 """x86's dot-product instructions, at either width."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar
+
 from lanewise.compiler.targets.avx2 import Avx2
-from lanewise.compiler.targets.portable import Run, TileShape
+from lanewise.compiler.targets.portable import Run
+from lanewise.compiler.targets.schedule import TileShape
 from lanewise.compiler.targets.wide_sums import WideSums
 from lanewise.compiler.types import I16, I32
 from lanewise.compiler.values import Value, add_neighbours, intrinsic
 
 
 class Vnni(WideSums, Avx2):
-    centred_runs: tuple[Run, ...] = (Run(8, 128), Run(4, 128))
+    centred_runs: ClassVar[Mapping[int, tuple[Run, ...]]] = {
+        256: (Run(8, 128), Run(4, 128)),
+        32: (Run(8, 8), Run(8, 16), Run(8, 128)),
+    }
 
     def multiply_words(self, total: Value, left: Value, right: Value) -> Value:
         return intrinsic(
@@ -30,7 +38,7 @@ class AvxVnni(Vnni):
 
     name = "avxvnni"
     features = (*Avx2.features, "avxvnni")
-    tile = TileShape(panels=2, tokens=3)
+    schedule = replace(Avx2.schedule, tiles=dict.fromkeys((256, 32), TileShape(panels=2, tokens=3)))
 
 
 class AvxVnniGather(AvxVnni):

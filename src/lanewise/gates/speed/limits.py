@@ -24,7 +24,7 @@ def read_memory(
             start = data + size // streams * stream + item * _RUN
             for index, offset in enumerate(range(0, _RUN, target.width)):
                 if offset % CACHE_LINE == 0:
-                    (start + (offset + target.prefetch_distance)).prefetch()
+                    (start + (offset + target.schedule.prefetch_distance)).prefetch()
                 seen[index % 4] |= (start + offset).load(vector)
     out.store(seen[0] | seen[1] | seen[2] | seen[3])
 

@@ -29,8 +29,8 @@ INFINITY = 0x7F800000
 # 16 and by 32: as int16 in a record of 256, and as float32 in one of 32.
 SCALE = {256: 256, 32: 32}
 SUMS = {256: {16: 272, 32: 304}, 32: {16: 36, 32: 44}}
-STARTS = (320, 384)  # in a record of 256, the start of every run, for each of the target's centred runs
-RECORD_SIZE = {256: 576, 32: 48}  # 576 is an odd number of cache lines: tokens do not compete for the same cache sets
+STARTS = {256: (320, 384), 32: (48, 52, 56)}  # the start of every run, for each of the target's centred runs
+RECORD_SIZE = {256: 576, 32: 60}  # 576 is an odd number of cache lines: tokens do not compete for the same cache sets
 
 
 def source_of(item: Value, length: int, x: Pointer, cols: Value, order: Pointer, tokens: Value) -> Pointer:
@@ -77,5 +77,5 @@ def store_record(target: Target, record: Pointer, parts: Sequence[Value], scale:
     for size, offset in SUMS[block].items():
         sums = add_neighbours(by_run[size // 4])
         (record + offset).store(sums.to(I16 if block == 256 else F32))
-    for run, offset in zip(target.centred_runs if block == 256 else (), STARTS, strict=False):
+    for run, offset in zip(target.centred_runs[block], STARTS[block], strict=False):
         (record + offset).store(target.run_starts(by_run[run.vectors], run.bias))

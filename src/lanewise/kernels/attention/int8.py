@@ -141,7 +141,7 @@ class Int8Softmax(RunningSoftmax):
     def __init__(self, target: Target, heads: Heads, cap: float) -> None:
         super().__init__(target, heads, cap)
         self.batch = max(self.batch - 1, 1)  # a product needs a register of its own before it is added
-        self._query_scales, self._weight_scales = Array(F32, QUERIES_TOGETHER), Array(F32, target.float_tokens)
+        self._query_scales, self._weight_scales = Array(F32, QUERIES_TOGETHER), Array(F32, target.schedule.float_tokens)
 
     def _keep_query(self, index: Value, query: Pointer, out: Pointer) -> None:
         head = _Head(self.heads, query, turned=True)

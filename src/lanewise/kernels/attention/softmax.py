@@ -53,12 +53,15 @@ class RunningSoftmax(ABC):
 
     def __init__(self, target: Target, heads: Heads, cap: float) -> None:
         self.target, self.heads, self.cap = target, heads, cap
-        self.batch = target.float_tokens  # the most queries that advance together
+        self.batch = target.schedule.float_tokens  # the most queries that advance together
         self.partials = Partial(heads, scratch(QUERIES_TOGETHER * partial_size(heads)))
         self._firsts, self._lasts = Array(I64, QUERIES_TOGETHER), Array(I64, QUERIES_TOGETHER)
         self._query_size = -(-4 * heads.size // CACHE_LINE) * CACHE_LINE
         self._queries = scratch(QUERIES_TOGETHER * self._query_size)
-        self._scores, self._shrinks = scratch(target.float_tokens * 4 * PAGE), Array(F32, target.float_tokens)
+        self._scores, self._shrinks = (
+            scratch(target.schedule.float_tokens * 4 * PAGE),
+            Array(F32, target.schedule.float_tokens),
+        )
 
     def start(self, index: Value, query: Pointer, first: Value, last: Value) -> None:
         """The query sees these positions, and those between."""

@@ -32,7 +32,7 @@ def multiply_fixed(target: Target, layout: BlockLayout, unrolled: int | None, ca
     for panel in loop(call.begin, call.end):
         for plane in each(count):
             sums[2 * plane], sums[2 * plane + 1], poison[plane] = 0, 0, 0
-        for plane, terms, floats, scale in summer.panel(panel):
+        for plane, (terms, floats, scale) in summer.panel(panel):
             factors = [_in_q24(number) for number in floats]
             for parity in range(2):
                 values, offsets = (

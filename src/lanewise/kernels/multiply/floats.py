@@ -27,7 +27,7 @@ def unrolled_tokens(target: Target, layout: Layout) -> int:
 
 
 def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: Call) -> None:
-    together = max(2, min(4, 2 * target.float_tokens // unrolled)) if unrolled else 4
+    together = max(2, min(4, 2 * target.schedule.float_tokens // unrolled)) if unrolled else 4
     if unrolled and isinstance(layout, FloatLayout):
         together = max(2, -(-MOST_PANELS_TOGETHER // unrolled))
         if layout.mapped:  # more of a file's rows at once would crowd each other out of the cache
@@ -55,7 +55,7 @@ def multiply_floats(target: Target, layout: Layout, unrolled: int | None, call: 
 
     def pass_over(columns: Callable[[], ColumnLoop], panels: int, records: Pointer) -> None:
         """Every token meets this many of the panels that are read together."""
-        for tokens in in_batches(count, target.float_tokens * together // panels):
+        for tokens in in_batches(count, target.schedule.float_tokens * together // panels):
             places = [token * together + panel for token in range(len(tokens)) for panel in range(panels)]
             own, start = results.after(tokens[0] * together), records + tokens[0] * (4 * length)
             sums = Array.of([own[place] for place in places])

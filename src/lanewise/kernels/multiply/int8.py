@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable
 
-from lanewise.compiler import F32, Array, Target, loop, minimum, select, when
+from lanewise.compiler import F32, Array, Index, Target, loop, minimum, select, when
 from lanewise.kernels.multiply.call import MAX_TOKENS, Call
 from lanewise.kernels.multiply.sums import Summer, Sums
-from lanewise.kernels.multiply.tiles import Tile, suits_tiles
+from lanewise.kernels.multiply.tiles import STRETCH, choose_tile
 from lanewise.kernels.panels.layout import BlockLayout
 from lanewise.kernels.panels.sources import Place
 
 _BAND = 8  # panels
-_STRETCH = 256  # columns, whose records for 64 tokens fit in 32 KiB
 
 
 def multiply_int8(target: Target, layout: BlockLayout, unrolled: int | None, call: Call) -> None:
@@ -21,10 +20,9 @@ def multiply_int8(target: Target, layout: BlockLayout, unrolled: int | None, cal
         _by_band(target, summer, call)
 
 
-def _add(target: Target, results: Array, sums: Iterable[Sums]) -> None:
-    for token, (values, *offsets), (d, *dmin), scale in sums:
-        result = target.fma(values.to(F32), d * scale, results[token])
-        results[token] = target.fma(-offsets[0].to(F32), dmin[0] * scale, result) if dmin else result
+def _add(target: Target, results: Array, by_token: Iterable[tuple[Index, Sums]]) -> None:
+    for token, sums in by_token:
+        results[token] = sums.added_to(target, results[token])
 
 
 def _by_panel(target: Target, summer: Summer, tokens: int, call: Call) -> None:
@@ -45,9 +43,9 @@ def _by_band(target: Target, summer: Summer, call: Call) -> None:
     Results then go out in runs. A vector at a time would be slow where tokens lie a power of two apart.
     """
     band, blocks = _BAND, call.matrix.blocks
-    length = blocks if summer.reader.layout.mapped else _STRETCH // summer.format.block  # a file's rows must stream
+    length = blocks if summer.reader.layout.mapped else STRETCH // summer.format.block  # a file's rows must stream
     results = Array(target.vector(F32), band * MAX_TOKENS)
-    tile = Tile(summer) if suits_tiles(summer) else None
+    tile = choose_tile(summer)
     for index in loop((call.end - call.begin + band - 1) // band):
         first = call.begin + index * band
         stop = minimum(first + band, call.end)
@@ -66,11 +64,11 @@ def _by_band(target: Target, summer: Summer, call: Call) -> None:
                     _add(target, results.after((panel - first) * call.tokens), sums)
                     continue
                 slot = (panel - first) % tile.panels
-                for records in summer.open_each(Place(panel, start), end, then, jumps=True):  # which is one block
-                    tile.decode(slot)
-                    with when(slot.equals(tile.panels - 1) | ~in_stretch):
-                        for own, block_sums in tile.multiply(records):
-                            _add(target, results.after((panel - slot + own - first) * call.tokens), [block_sums])
+                for block in summer.open_each(Place(panel, start), end, then, jumps=True):
+                    tile.decode(slot, block - start)
+                with when(slot.equals(tile.panels - 1) | ~in_stretch):
+                    own = results.after((panel - slot - first) * call.tokens)
+                    tile.multiply(summer.records_of(start), end - start, own)
         for token in loop(call.tokens):
             for panel in loop(first, stop):
                 call.output.store(token, panel, results[(panel - first) * call.tokens + token])

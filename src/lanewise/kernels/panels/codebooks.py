@@ -193,7 +193,7 @@ class ScalarLookup(Lookup):
 
 
 def fits_in_registers(target: Target, codebook: Codebook) -> bool:
-    return 2 << int(codebook.indices.shape[1]) <= target.register_table_size
+    return 2 << int(codebook.indices.shape[1]) <= target.schedule.register_table_size
 
 
 def choose_lookup(target: Target, layout: BlockLayout) -> Lookup:
@@ -204,6 +204,6 @@ def choose_lookup(target: Target, layout: BlockLayout) -> Lookup:
         return GatherLookup(target, layout, codebook)
     if fits_in_registers(target, codebook):
         return RegisterLookup(target, layout, codebook)
-    if entries == target.register_table_size == 256 and codebook.entry_size == 4 and not layout.mapped:
+    if entries == target.schedule.register_table_size == 256 and codebook.entry_size == 4 and not layout.mapped:
         return AliasLookup(target, layout, codebook)
     return ScalarLookup(target, layout, codebook)

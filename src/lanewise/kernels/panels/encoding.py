@@ -5,7 +5,8 @@ from math import gcd
 from typing import NamedTuple
 
 from lanewise.compiler import Run, Target
-from lanewise.formats import BlockFormat
+from lanewise.formats import BlockFormat, Codes
+from lanewise.kernels.panels.layout import BlockLayout
 
 
 class Encoding(NamedTuple):
@@ -40,9 +41,22 @@ def choose_encoding(target: Target, format: BlockFormat) -> Encoding:
         run = Run(min(target.signed_run, format.sub_block // 4))
         return Encoding({code: value % 256 for code, value in values.items()}, step, 0, run, signed=True)
     # Centring needs no correction, and halves a sum's worst case: so use it wherever the runs are no shorter.
-    for run in target.centred_runs if format.activation_block == 256 else ():
+    # A small block's correction is one FMA, which is less than changing bytes that are the codes themselves.
+    keeps_bytes = format.activation_block == 32 and all(byte == code for code, byte in plain.byte.items())
+    for run in target.centred_runs[format.activation_block]:
         limit = run.bias * 127 // target.largest_activation
         fits = all(-limit <= value < run.bias for value in values.values())
+        byte = {code: value + run.bias for code, value in values.items()}
+        if keeps_bytes and byte != plain.byte:
+            continue
         if fits and plain.run.vectors <= run.vectors <= format.sub_block // 4:
-            return Encoding({code: value + run.bias for code, value in values.items()}, step, 0, run)
+            return Encoding(byte, step, 0, run)
     return plain
+
+
+def stored_offset(target: Target, layout: BlockLayout) -> int:
+    """What packing adds to codes that are whole bytes, so that the int8 product can take them as they lie."""
+    weights = layout.format.weights
+    if layout.mapped or not isinstance(weights, Codes) or weights.bits.shape[1] < 8:
+        return 0
+    return choose_encoding(target, layout.format).byte[0]

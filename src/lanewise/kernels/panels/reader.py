@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from lanewise.compiler import I16, U8, U16, U32, Array, Index, Target, Value, constant, loop
 from lanewise.formats import Codes, Trits
 from lanewise.kernels.panels.codebooks import choose_lookup
+from lanewise.kernels.panels.encoding import stored_offset
 from lanewise.kernels.panels.floats import load_floats, widen
 from lanewise.kernels.panels.layout import BlockLayout
 from lanewise.kernels.panels.regroup import shifted
@@ -115,7 +116,8 @@ class Reader:
         """A group's four vectors of bytes: `byte[code]` for each weight."""
         target, layout = self.target, self.layout
         self._source.require(step, group)
-        differences = {(value - code) % 256 for code, value in byte.items()}
+        offset = stored_offset(target, layout)
+        differences = {(value - code - offset) % 256 for code, value in byte.items()}
         if isinstance(self.format.weights, Trits):
             codes = [self._digits[(step * layout.groups_in_step + group) * 4 + j] for j in range(4)]
         elif layout.has_indices or layout.codes.width == 4:

@@ -15,6 +15,7 @@ from lanewise.compiler import U8, U32, Array, Index, Pointer, Target, Value, loo
 from lanewise.formats import Bits
 from lanewise.kernels.panels.chunks import choose_chunks
 from lanewise.kernels.panels.codebooks import choose_lookup
+from lanewise.kernels.panels.encoding import stored_offset
 from lanewise.kernels.panels.floats import UNSIGNED
 from lanewise.kernels.panels.layout import BlockLayout
 
@@ -34,7 +35,11 @@ def move_bits(source: Callable[[int], Value], wanted: Bits) -> Value:
 
 
 def _renumber(target: Target, layout: BlockLayout, block: Pointer, *, to_file: bool) -> None:
-    """Where the target numbers the codebook its own way, changes a block's indices to that way or from it."""
+    """Where the target numbers codes or entries its own way, changes a block to that way or from it."""
+    if offset := stored_offset(target, layout):
+        for index in range(len(layout.codes.bits)):
+            codes = layout.codes.locate(target, block, index)
+            codes.store(codes.load(target.vector(U8)) + (-offset if to_file else offset) % 256)
     if layout.has_indices and (entries := choose_lookup(target, layout).entries) is not None:
         table, stream = (entries if to_file else np.argsort(entries)).tolist(), layout.low_indices
         for vector in loop(len(stream.bits)):
