@@ -34,8 +34,8 @@ def test_compact_takes_the_memory_of_the_file(name, rng):
     assert lw.Matrix(raw, name).nbytes == raw.nbytes
 
 
-def test_expanded_takes_a_fifth_more_for_iq3_s_and_no_more_without_a_codebook(rng):
-    for name, block_bytes in ("IQ3_S", 134), ("Q4_K", 144):
+def test_expanded_grows_with_the_width_of_the_levels_and_not_at_all_without_a_codebook(rng):
+    for name, block_bytes in ("IQ3_S", 134), ("IQ2_S", 106), ("IQ1_S", 70), ("Q4_K", 144):
         w = lw.Matrix(random_weights(name, 64, 512, rng).raw, name, "expanded")
         assert (w.nbytes, w.layout, w.format, w.shape) == (64 * 2 * block_bytes, "expanded", name, (64, 512))
 

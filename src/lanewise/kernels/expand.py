@@ -4,7 +4,7 @@ import numpy as np
 
 from lanewise.compiler import I64, U8, U16, Array, Kernel, Pointer, Target, Value, constant, loop, minimum, table
 from lanewise.formats import BlockFormat
-from lanewise.kernels.panels.codebooks import Lookup, choose_lookup, nibble_pairs
+from lanewise.kernels.panels.codebooks import Lookup, choose_lookup, nibble_pairs, to_dense
 from lanewise.kernels.panels.layout import GROUP, BlockLayout, block_layout
 from lanewise.kernels.panels.reader import Reader
 from lanewise.kernels.panels.sources import Operand, Place, packed_blocks
@@ -34,12 +34,18 @@ def expand(
     for number in loop(begin, end):
         reader.open(Place(number, 0), Place(minimum(number + 1, end - 1), 0))
         block = find(number).vectors
-        write_streams(target, block, _scales(reader, layout))
+        signs = [
+            (new, old.read_all(target, reader.block)) for old, new in zip(source.signs, layout.signs, strict=False)
+        ]
+        write_streams(target, block, signs + _scales(reader, layout))
         for step in reader.steps():
             for group in range(layout.groups_in_step):
+                place = step * layout.groups_in_step + group
+                if layout.signs:
+                    layout.levels.locate(target, block, place).store(to_dense(reader.levels(step, group)))
+                    continue
                 for plane, nibbles in enumerate(reader.nibbles(step, group)):
-                    vector = (step * layout.groups_in_step + group) * 2 + plane
-                    layout.codes.locate(target, block, vector).store(nibbles)
+                    layout.codes.locate(target, block, 2 * place + plane).store(nibbles)
 
 
 @Kernel

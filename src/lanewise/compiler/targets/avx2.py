@@ -27,10 +27,10 @@ class Avx2(Target):
     schedule = Schedule(
         unrolled_tokens=8,
         interleaved_tokens=4,
-        interleaved_beside_lookups={8: 3},
         float_tokens=3,
         prefetch_distance=1536,
         register_table_size=256,
+        signs_beside_levels=True,
     )
 
     def shuffle_bytes(self, table: Sequence[int], indices: Value) -> Value:

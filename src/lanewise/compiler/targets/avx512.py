@@ -15,7 +15,9 @@ class Avx512Bw(Avx2):
     name = "avx512bw"
     features: tuple[str, ...] = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
     lanes = 16
-    schedule = replace(Avx2.schedule, float_tokens=6, prefetch_distance=3072, register_table_size=1024)
+    schedule = replace(
+        Avx2.schedule, float_tokens=6, prefetch_distance=3072, register_table_size=1024, signs_beside_levels=False
+    )
 
     def shuffle_bytes(self, table: Sequence[int], indices: Value) -> Value:
         return intrinsic("x86.avx512.pshuf.b.512", self.vector(U8), constant(U8, [*table] * 4), indices)

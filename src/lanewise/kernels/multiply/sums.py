@@ -59,9 +59,6 @@ class Summer:
         )
         self.encoding = choose_encoding(self.target, self.format)
         self.dot = choose_dot(target, self.format, is_looped=isinstance(count, Value))
-        self._batch = self.dot.interleaved_tokens
-        if layout.has_indices and isinstance(count, int):
-            self._batch = min(self._batch, target.schedule.interleaved_beside_lookups.get(count, count))
         self._totals = Array(self.dot.zero.type, MAX_TOKENS if isinstance(count, Value) else count)
         for token in each(count):
             self._totals[token] = self.dot.zero
@@ -118,7 +115,7 @@ class Summer:
         scales = Array.of([self.target.scale_operand(pair, which) for pair in scale_pairs for which in range(2)])
         for chunk, weights in self._chunks():
             sub_blocks = [SubBlock(own, scales[chunk * len(weights) + part]) for part, own in enumerate(weights)]
-            for tokens in in_batches(self.count, self._batch):
+            for tokens in in_batches(self.count, self.dot.interleaved_tokens):
                 sums = [totals[token] for token in tokens]
                 own = [records + token * RECORD_SIZE[256] for token in tokens]
                 for part, sub_block in enumerate(sub_blocks):
@@ -156,7 +153,7 @@ class Summer:
         floats = self.reader.floats()
         for chunk, weights in self._chunks():
             start = self.dot.first_total(weights[0])
-            for tokens in in_batches(self.count, self._batch):
+            for tokens in in_batches(self.count, self.dot.interleaved_tokens):
                 own = [records + (chunk * self.count + token) * RECORD_SIZE[32] for token in tokens]
                 for part, sub_block in enumerate(map(SubBlock, weights)):
                     which = chunk * len(weights) + part if len(floats[0]) > 1 else 0

@@ -1,11 +1,10 @@
 """The ways from a group's codebook indices to its levels: through registers, gathers, or scalar loads.
 
 Each gives two vectors of nibbles. Byte k of the first has the levels of weights 4k and 4k + 1, and of the second, those
-of weights 4k + 2 and 4k + 3.
+of weights 4k + 2 and 4k + 3. Narrow levels also have a *dense* form: one vector, with the second's two bits up.
 """
 
-from functools import cached_property, reduce
-from operator import or_
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +29,7 @@ from lanewise.compiler import (
 )
 from lanewise.formats import Codebook
 from lanewise.kernels.panels.alias import HEAD_BITS, Alias, deal
-from lanewise.kernels.panels.layout import GROUP, STEP, BlockLayout
+from lanewise.kernels.panels.layout import GROUP, STEP, BlockLayout, has_narrow_levels
 
 GROUPS_IN_STEP = STEP // GROUP
 
@@ -40,6 +39,22 @@ def nibble_pairs(codebook: Codebook) -> NDArray[np.uint8]:
     levels = codebook.levels.reshape(len(codebook.levels), -1, 2, 2)
     assert levels.max() < 8, "a nibble's top bit is for the sign"
     return (levels[..., 0] | levels[..., 1] << 4).astype(np.uint8).swapaxes(1, 2)
+
+
+def dense_pairs(codebook: Codebook) -> NDArray[np.uint8]:
+    """[entries, 2]: the bytes that each entry of eight levels puts into a dense vector."""
+    assert has_narrow_levels(codebook), "eight levels fit in two bytes only at two bits each"
+    pairs = nibble_pairs(codebook)
+    return pairs[:, 0] | pairs[:, 1] << 2
+
+
+def to_dense(planes: list[Value]) -> Value:
+    first, second = planes
+    return first | (second.view(U32) << 2).view(U8)
+
+
+def _from_dense(both: Value) -> list[Value]:
+    return [both.view(U8) & 0x33, (both.view(U32) >> 2).view(U8) & 0x33]
 
 
 class Lookup:
@@ -81,14 +96,11 @@ class RegisterLookup(Lookup):
         first, second = self.planes
         width = self.target.width
         both = first.shuffle((i - i % 4 + 2 * part + i % 4 // 2 + i % 2 * width for i in range(width)), second)
-        return [both & 0x33, (both.view(U32) >> 2).view(U8) & 0x33]
+        return _from_dense(both)
 
     def _tables(self) -> list[list[int]]:
-        pairs = nibble_pairs(self.codebook)
-        if self.groups_in_vector == 1:
-            return [pairs[:, plane, 0].tolist() for plane in range(2)]
-        assert self.codebook.levels.max() < 4, "eight levels fit in two bytes only at two bits each"
-        return [(pairs[:, 0, half] | pairs[:, 1, half] << 2).tolist() for half in range(2)]
+        pairs = nibble_pairs(self.codebook)[..., 0] if self.groups_in_vector == 1 else dense_pairs(self.codebook)
+        return [column.tolist() for column in pairs.T]
 
 
 class AliasLookup(Lookup):
@@ -145,7 +157,7 @@ class ScalarLookup(Lookup):
     """
 
     def start(self, block: Pointer) -> None:
-        self.staged = scratch(self.codebook.count // 2 * self.target.lanes)
+        self.staged = scratch(2 * len(self.codebook.indices) * self.target.lanes)
         self.wide = scratch(2 * len(self.codebook.indices) * self.target.lanes)
         self.open(block, block)
         for vector in loop(self.codebook.count // GROUP // self.groups_in_vector):
@@ -161,35 +173,55 @@ class ScalarLookup(Lookup):
                 (self.wide + (2 * vector + half) * target.width).store(interleave(parts[0], parts[1], half))
 
     def levels(self, step: Index, group: int) -> list[Value]:
-        target = self.target
-        staged = self.staged + (step * GROUPS_IN_STEP + group) * (2 * target.width)
-        first, second = ((staged + half * target.width).load(target.vector(U32)) for half in range(2))
-        planes = [deinterleave(first, second, plane).view(U8) for plane in range(2)]
-        vector, part = divmod(group, self.groups_in_vector)
-        self._stage(step * (GROUPS_IN_STEP // self.groups_in_vector) + vector, part)
+        target, (index, part) = self.target, divmod(group, self.groups_in_vector)
+        vector = step * (GROUPS_IN_STEP // self.groups_in_vector) + index
+        if part == 0:
+            staged = self.staged + vector * (2 * target.width)
+            first, second = ((staged + half * target.width).load(target.vector(U32)) for half in range(2))
+            self.halves = [deinterleave(first, second, half).view(U8) for half in range(2)]
+        planes = self.halves if self.groups_in_vector == 1 else _from_dense(self.halves[part])
+        self._stage(vector, part)
         return planes
 
+    def _entries(self) -> tuple[Pointer, int]:
+        """A table of 64-bit entries, and how many bytes further up each of a row's four goes than the one before.
+
+        Entries have the first place in the register, with zeros round them: loading one early moves it up.
+        """
+        if self.groups_in_vector == 1:
+            return table(np.pad(nibble_pairs(self.codebook), [(1, 0), (0, 0), (0, 3)])), 1
+        return table(np.pad(dense_pairs(self.codebook), [(1, 0), (0, 6)])), 2
+
     def _stage(self, vector: Index, part: int) -> None:
-        """Looks up one group of every row. A row's two lanes are built in one 64-bit register."""
-        target, count, pairs = self.target, self.entries_in_group, nibble_pairs(self.codebook)
-        size = pairs.shape[2]
-        # Entries have the first place in the register, with zeros round them: loading one early moves it up.
-        entries = table(np.pad(pairs, [(1, 0), (0, 0), (0, 4 - size)]))
+        """Looks up a group's share of a vector of indices. A row's four entries are joined in one 64-bit register."""
+        target, (entries, size) = self.target, self._entries()
         bits, two_indices = (16, U32) if self.layout.high_indices else (8, U16)
-        indices = self.indices + vector * (bits // 8 * target.width) + part * count * bits // 8
-        staged = self.staged + (vector * self.groups_in_vector + part) * (2 * target.width)
+        indices = self.indices + vector * (bits // 8 * target.width)
+        staged = self.staged + vector * (2 * target.width)
         rows = [row for half in range(2) for row in range(target.lanes) if row // 2 % 2 == half]  # as `interleave` has
+        share = target.lanes // self.groups_in_vector
+        slots = range(part * share, (part + 1) * share)
 
         def fetch(slot: int) -> list[Value]:
             source = indices + (8 * slot if bits == 16 else 4 * rows[slot])
-            return [(source + k * bits // 8).load(two_indices).to(U32) for k in range(0, count, 2)]
+            return [(source + k * bits // 8).load(two_indices).to(U32) for k in (0, 2)]
 
-        following = fetch(0)
-        for slot in range(target.lanes):
-            fetched, following = following, fetch(slot + 1) if slot + 1 < target.lanes else []  # hides its latency
+        following = fetch(slots[0])
+        for slot in slots:
+            fetched, following = following, fetch(slot + 1) if slot + 1 in slots else []  # hides its latency
             found = [index.to(I64) for two in fetched for index in (two & (1 << bits) - 1, two >> bits)]
             words = [(entries + index * 8 + (8 - k * size)).load(U64) for k, index in enumerate(found)]
-            (staged + 8 * slot).store(reduce(or_, map(or_, words[::2], words[1::2], strict=False)))
+            (staged + 8 * slot).store((words[0] | words[1]) | (words[2] | words[3]))
+
+
+class StoredLevels(Lookup):
+    """An expanded block has had its lookups done."""
+
+    def open(self, block: Pointer, following: Pointer) -> None:
+        self.stored = self.layout.levels.by_step(self.target, block, self.layout.steps)
+
+    def levels(self, step: Index, group: int) -> list[Value]:
+        return _from_dense(self.stored(step, group))
 
 
 def fits_in_registers(target: Target, codebook: Codebook) -> bool:
@@ -200,6 +232,8 @@ def choose_lookup(target: Target, layout: BlockLayout) -> Lookup:
     codebook = layout.format.weights
     assert isinstance(codebook, Codebook)
     entries = 1 << codebook.indices.shape[1]
+    if layout.expanded:
+        return StoredLevels(target, layout, codebook)
     if target.gathers:
         return GatherLookup(target, layout, codebook)
     if fits_in_registers(target, codebook):

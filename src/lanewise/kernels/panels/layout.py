@@ -27,8 +27,13 @@ def lane_order(weights: Bits) -> Bits:
     return weights.reshape(-1, 4, 4, *weights.shape[1:]).swapaxes(1, 2).reshape(-1, 4, *weights.shape[1:])
 
 
+def has_narrow_levels(codebook: Codebook) -> bool:
+    """Whether they fit in two bits. Expanded, such levels lie four to a byte, and the signs are still kept apart."""
+    return len(codebook.plus) <= 4
+
+
 class BlockLayout:
-    """Streams' bit positions refer to the format's block, except those of `codes` where a codebook is expanded."""
+    """Streams' bit positions refer to the format's block, except those that expanding a codebook gives."""
 
     def __init__(self, format: BlockFormat, name: str) -> None:
         self.format, self.name, self.expanded, self.mapped = format, name, name == "expanded", name == "mapped"
@@ -38,14 +43,19 @@ class BlockLayout:
 
         weights = format.weights
         self.high_codes: Stream | None = None
+        self.signs: list[Stream] = []
         if isinstance(weights, Codes):
             self._add_codes(lane_order(weights.bits))
         elif isinstance(weights, Trits):
             self.trits = [self._add(lane_order(run) if len(run) >= GROUP else run[None]) for run in weights.parts]
-        elif self.expanded:
-            self.codes = self._add(np.full((format.block // 4, 4, 4), -1))
+        elif not self.expanded:
+            self._add_indices(weights)
+            self._add_signs(weights.signs)
+        elif has_narrow_levels(weights):
+            self.levels = self._add(np.full((format.block // GROUP, 4, 8), -1))
+            self._add_signs(weights.signs)
         else:
-            self._add_codebook(weights)
+            self.codes = self._add(np.full((format.block // 4, 4, 4), -1))
 
         # Scales and mins go two to a lane, as 16-bit multiplies want them.
         self.integers = [self._add(part.bits.reshape(-1, 2, part.bits.shape[1])) for part in format.integers]
@@ -72,10 +82,12 @@ class BlockLayout:
         self.codes = self._add(np.pad(bits[..., :in_place], [(0, 0), (0, 0), (0, 8 - in_place)], constant_values=-1))
         self.high_codes = self._add(bits[..., in_place:]) if in_place < bits.shape[2] else None
 
-    def _add_codebook(self, codebook: Codebook) -> None:
-        indices, signs = codebook.indices.reshape(-1, 4, codebook.indices.shape[1]), codebook.signs
+    def _add_indices(self, codebook: Codebook) -> None:
+        indices = codebook.indices.reshape(-1, 4, codebook.indices.shape[1])
         self.low_indices = self._add(indices[..., :8])
         self.high_indices = self._add(indices[..., 8:]) if indices.shape[2] > 8 else None
+
+    def _add_signs(self, signs: Bits) -> None:
         if signs.shape[1] == 1:
             # Each half of a lane has a step's shared signs: for its 8 weights of each group, or for a half of the step.
             self.signs = [self._add(signs.reshape(self.steps, -1, 2).swapaxes(1, 2))]

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from lanewise.compiler import I16, U8, U16, U32, Array, Index, Target, Value, constant, loop
-from lanewise.formats import Codes, Trits
+from lanewise.formats import Codebook, Codes, Trits
 from lanewise.kernels.panels.codebooks import choose_lookup
 from lanewise.kernels.panels.encoding import stored_offset
 from lanewise.kernels.panels.floats import load_floats, widen
-from lanewise.kernels.panels.layout import BlockLayout
+from lanewise.kernels.panels.layout import BlockLayout, has_narrow_levels
 from lanewise.kernels.panels.regroup import shifted
 from lanewise.kernels.panels.sources import JustInTimeSource, MappedSource, Operand, PackedSource, Place
 from lanewise.kernels.panels.trits import decode_trits
@@ -23,7 +23,10 @@ class Reader:
         source = JustInTimeSource if self._unrolled else MappedSource if layout.mapped else PackedSource
         self._source = source(target, layout, matrix)
         self.walk = self._source.walk
-        if layout.has_indices:
+        weights = self.format.weights
+        has_room = isinstance(weights, Codebook) and has_narrow_levels(weights) and not layout.mapped
+        self._signs_beside_levels = has_room and target.schedule.signs_beside_levels
+        if layout.signs:
             self._lookup = choose_lookup(target, layout)
             self._lookup.start(self._source.start(first))
 
@@ -34,7 +37,7 @@ class Reader:
         """
         target, layout = self.target, self.layout
         (self.block, self._aside), next_block = self._source.open(place, following, ahead)
-        if layout.has_indices:
+        if layout.signs:
             self._lookup.open(self.block, next_block)
             self._signs = [stream.by_step(target, self.block, layout.steps) for stream in layout.signs]
         elif isinstance(self.format.weights, Trits):
@@ -72,20 +75,36 @@ class Reader:
         ones = [constant(self.target.vector(I16), 1)] * -(-self.format.block // self.format.sub_block // 2)
         return pairs or [ones] * len(self.format.floats)
 
+    def levels(self, step: Index, group: int) -> list[Value]:
+        """A group's levels, two to a byte, where the layout keeps the signs apart."""
+        return self._lookup.levels(step, group)
+
     def nibbles(self, step: Index, group: int) -> list[Value]:
         """A group's 4-bit codes, two to a byte."""
         target, layout = self.target, self.layout
-        if not layout.has_indices:
+        if not layout.signs:
             start = layout.codes.at_step(target, self.block, layout.steps, step)
             return [layout.codes.stored(target, start, 4 * group + index)[0] for index in (0, 2)]
         masks = self._masks_from_fours(step, group) if layout.signs[0].element is U8 else self._masks(step, group)
-        return [plane ^ mask for plane, mask in zip(self._lookup.levels(step, group), masks, strict=True)]
+        return [plane ^ mask for plane, mask in zip(self.levels(step, group), masks, strict=True)]
 
     def _masks(self, step: Index, group: int) -> Iterator[Value]:
         """For each vector of levels, nibbles of 7 where the sign is set, and of 8 where it is not."""
+        return (self.target.mirror_masks(signs, group) for signs in self._signs_of(step, group))
+
+    def _signs_of(self, step: Index, group: int) -> list[Value]:
+        """For each vector of levels, nibbles that have the sign at the bit of the group."""
         if group == 0:
             self._step_signs = self._unpack_signs([read(step, 0) for read in self._signs])
-        return (self.target.mirror_masks(signs, group) for signs in self._step_signs)
+        return self._step_signs
+
+    def _translate_with_signs(self, step: Index, group: int, byte: Mapping[int, int]) -> list[Value]:
+        """A nibble has room for a narrow level and two groups' signs. The table heeds only this group's."""
+        signs, own = self._signs_of(step, group), 4 << group % 2
+        two_signs = [(each.view(U32) << (2 if group < 2 else 0)).view(U8) & 0xCC for each in signs]
+        planes = [plane | pair for plane, pair in zip(self.levels(step, group), two_signs, strict=True)]
+        table = {nibble: byte.get(7 - nibble % 4 if nibble & own else 8 + nibble % 4, 0) for nibble in range(16)}
+        return [self.target.translate(plane, shift, table) for plane in planes for shift in (0, 4)]
 
     def _masks_from_fours(self, step: Index, group: int) -> Iterator[Value]:
         """The same, where each byte has four signs."""
@@ -116,11 +135,13 @@ class Reader:
         """A group's four vectors of bytes: `byte[code]` for each weight."""
         target, layout = self.target, self.layout
         self._source.require(step, group)
+        if self._signs_beside_levels:
+            return self._translate_with_signs(step, group, byte)
         offset = stored_offset(target, layout)
         differences = {(value - code - offset) % 256 for code, value in byte.items()}
         if isinstance(self.format.weights, Trits):
             codes = [self._digits[(step * layout.groups_in_step + group) * 4 + j] for j in range(4)]
-        elif layout.has_indices or layout.codes.width == 4:
+        elif layout.signs or layout.codes.width == 4:
             nibbles = [(vector, shift) for vector in self.nibbles(step, group) for shift in (0, 4)]
             if differences != {0}:
                 return [target.translate(vector, shift, byte) for vector, shift in nibbles]
