@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import tiny
@@ -10,6 +11,7 @@ from test_gguf import write
 
 from lanewise.compiler.targets import choose_target
 from lanewise.gates import verify
+from lanewise.gates.speed.routes import OurRoute
 from lanewise.gates.verify.report import Report
 from lanewise.gates.weights import SAMPLE
 
@@ -35,6 +37,37 @@ def test_bench_gives_a_cell_for_each_combination(run):
     layouts = [("IQ3_S", "compact"), ("IQ3_S", "expanded"), ("Q4_K", "compact")]
     wanted = [(place, *layout, tokens) for place in ("cache", "RAM") for layout in layouts for tokens in (1, 3)]
     assert (status, [(c["place"], c["format"], c["layout"], c["tokens"]) for c in cells]) == (0, wanted)
+
+
+class StandInRoute(OurRoute):
+    def __init__(self, peer, route, factor, seconds):
+        super().__init__("compact", "portable", name=f"{peer.name} {route}")
+        self.peer, self.route, self.factor, self.seconds = peer, route, factor, seconds
+
+    def first_result(self):
+        return super().first_result() * self.factor
+
+    def time(self):
+        return self.seconds
+
+
+class StandInPeer:
+    """Its faster route is wrong."""
+
+    name = "other"
+
+    def routes(self):
+        return [StandInRoute(self, "plain", factor=2, seconds=1), StandInRoute(self, "repacked", factor=1, seconds=2)]
+
+
+def test_bench_drops_a_route_that_gives_another_product(run, monkeypatch):
+    monkeypatch.setattr("lanewise.cli.bench.Peer", lambda folder: nullcontext(StandInPeer()))
+    command = "bench", "--peer", ".", "--format", "Q8_0", "--tokens", 1, "--shape", "8x64", "--place", "cache"
+    (cell,) = json.loads(run(*command, "--json")[1])["cells"]
+    assert (cell["dropped"], cell["peers"][0]["route"]) == (["other plain"], "repacked")
+    status, text = run(*command)
+    assert status == 0
+    assert "Not timed where its Q8_0 product differs from ours: other plain." in text
 
 
 def test_bench_prints_a_table_and_draws_a_chart(run, tmp_path):

@@ -101,6 +101,8 @@ def bench(
         )
     )
     _print_cells(cells, [each.name for each in peers])
+    for name, route in dict.fromkeys((cell.format, route) for cell in cells for route in cell.dropped):
+        say(f"Not timed where its {name} product differs from ours: {route}.")
     if skipped:
         say(f"Not timed, for want of a kernel: {', '.join(skipped)}.")
 

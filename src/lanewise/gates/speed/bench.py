@@ -11,7 +11,7 @@ from lanewise.files.gguf import GGUFFile
 from lanewise.formats import FORMATS, FloatFormat
 from lanewise.gates.catalogue import layouts_of
 from lanewise.gates.oracle import relative_error
-from lanewise.gates.peers.worker import Peer
+from lanewise.gates.peers.worker import Peer, PeerRoute
 from lanewise.gates.speed.limits import Limits
 from lanewise.gates.speed.routes import OurRoute, Route
 from lanewise.gates.speed.timing import alternate
@@ -48,6 +48,7 @@ class Cell:
     share_of_limit: float
     peers: list[PeerTime | None]  # each on its faster route; None where it lacks the format
     ratio: float | None  # the fastest peer's time over ours
+    dropped: list[str]  # the peers' routes that gave another product, and were not timed
 
 
 def workloads(cached: Weights, matrices: Sequence[Weights], places: Sequence[str]) -> list[Workload]:
@@ -93,25 +94,36 @@ class Bench:
         matrices, rng = workload.matrices, np.random.default_rng(0)
         distinct = [layout for layout in self.layouts if layout in layouts_of(FORMATS[matrices[0].format])]
         ours = [OurRoute(layout, self.target) for layout in distinct or self.layouts[:1]]
-        theirs = [route for peer in self.peers for route in peer.routes() if route.load(matrices)]
-        routes: list[Route] = [*(route for route in ours if route.load(matrices)), *theirs]
+        loaded = [route for peer in self.peers for route in peer.routes() if route.load(matrices)]
+        for route in ours:
+            route.load(matrices)
+        every_route: list[Route] = [*ours, *loaded]
         rows = sum(weights.rows * weights.cols for weights in matrices) / ROW
 
         for tokens in self.token_counts:
             inputs = {
                 cols: rng.standard_normal((tokens, cols), np.float32) for cols in sorted({w.cols for w in matrices})
             }
-            for each in routes:
+            for each in every_route:
                 each.prepare(inputs, threads=1)
-            _check_same_product(routes)
+            theirs = _with_our_product(ours, loaded)
+            dropped = [route.name for route in loaded if route not in theirs]
+            routes: list[Route] = [*ours, *theirs]
             seconds = alternate([route.time for route in routes], self.rounds)
             ns = {route: time / rows * 1e9 for route, time in zip(routes, seconds, strict=True)}
             best = [min((r for r in theirs if r.peer is peer), key=ns.__getitem__, default=None) for peer in self.peers]
             peers = [PeerTime(route.peer.name, route.route, ns[route]) if route else None for route in best]
-            yield [self._cell(workload, route.layout, tokens, route.nbytes / rows, ns[route], peers) for route in ours]
+            yield [self._cell(workload, own.layout, tokens, own.nbytes / rows, ns[own], peers, dropped) for own in ours]
 
     def _cell(
-        self, workload: Workload, layout: str, tokens: int, row_bytes: float, ns: float, peers: list[PeerTime | None]
+        self,
+        workload: Workload,
+        layout: str,
+        tokens: int,
+        row_bytes: float,
+        ns: float,
+        peers: list[PeerTime | None],
+        dropped: list[str],
     ) -> Cell:
         format, limits = workload.matrices[0].format, self.limits
         peak = limits.float_g_per_second if isinstance(FORMATS[format], FloatFormat) else limits.int8_g_per_second
@@ -120,13 +132,20 @@ class Bench:
             shares["memory"] = row_bytes / ns / limits.read_gb_per_second
         limit = max(shares, key=shares.__getitem__)
         ratio = min((peer.ns_per_row / ns for peer in peers if peer), default=None)
-        return Cell(format, layout, workload.place, tokens, ns, row_bytes / ns, limit, shares[limit], peers, ratio)
+        rate, share = row_bytes / ns, shares[limit]
+        return Cell(format, layout, workload.place, tokens, ns, rate, limit, share, peers, ratio, dropped)
 
 
-def _check_same_product(routes: Sequence[Route]) -> None:
-    expected, *results = (route.first_result() for route in routes)
-    for route, result in zip(routes[1:], results, strict=True):
-        if not relative_error(result, expected) <= _SAME_PRODUCT:
+def _with_our_product(ours: Sequence[Route], theirs: Sequence[PeerRoute]) -> list[PeerRoute]:
+    """A peer's route that gives another is left out. One of our own is a fault."""
+    expected = ours[0].first_result()
+
+    def agrees(route: Route) -> bool:
+        return relative_error(route.first_result(), expected) <= _SAME_PRODUCT
+
+    for route in ours[1:]:
+        if not agrees(route):
             raise ValueError(
-                f"{route.name} and {routes[0].name} give different products, so their times are not compared"
+                f"{route.name} and {ours[0].name} give different products, so their times are not compared"
             )
+    return [route for route in theirs if agrees(route)]
