@@ -13,7 +13,7 @@ from lanewise.compiler.memory import Pointer
 from lanewise.compiler.targets.portable import Run, Target
 from lanewise.compiler.targets.schedule import Schedule, TileShape
 from lanewise.compiler.targets.wide_sums import WideSums
-from lanewise.compiler.types import F16, F32, I8, I32, U8
+from lanewise.compiler.types import F16, F32, I8, I16, I32, U8
 from lanewise.compiler.values import Index, Value, concatenate, constant, intrinsic
 
 
@@ -55,6 +55,13 @@ class Neon(WideSums):
     def activations(self, source: Pointer, index: int) -> Value:
         """As one lane of a loaded register, which `sdot` can take without a broadcast."""
         return (source + index // 4 * 16).load(I32[4]).shuffle([index % 4] * self.lanes).view(I8)
+
+    def multiply_words(self, total: Value, left: Value, right: Value) -> Value:
+        """The even words, and then the odd ones: `smlal` adds each to its own lane."""
+        for parity in range(2):
+            first, second = (side.view(I16).shuffle(range(parity, 2 * self.lanes, 2)) for side in (left, right))
+            total += first.to(I32) * second.to(I32)
+        return total
 
     def longest_run(self, top: int) -> int:
         return self.signed_run if top < 128 else 0
