@@ -34,10 +34,9 @@ def expand(
     for number in loop(begin, end):
         reader.open(Place(number, 0), Place(minimum(number + 1, end - 1), 0))
         block = find(number).vectors
-        signs = [
-            (new, old.read_all(target, reader.block)) for old, new in zip(source.signs, layout.signs, strict=False)
-        ]
-        write_streams(target, block, signs + _scales(reader, layout))
+        signs = zip(source.signs, layout.signs, strict=False)  # where they stay apart
+        copied = [(new, old.read_all(target, reader.block)) for old, new in signs]
+        write_streams(target, block, copied + _scales(reader, layout))
         for step in reader.steps():
             for group in range(layout.groups_in_step):
                 place = step * layout.groups_in_step + group

@@ -36,7 +36,7 @@ class Target:
     lanes = 8  # rows in a panel
     schedule = Schedule()
     largest_activation = 127  # in magnitude
-    # By the length of a block of activations. The true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16.
+    # By the length of a block of activations. A true sum is at most vectors * 2 * bias * 127 = 32,512: it fits int16.
     centred_runs: ClassVar[Mapping[int, tuple[Run, ...]]] = {256: (Run(4, 32), Run(2, 64)), 32: ()}
     signed_run = 1  # vectors that `accumulate_signed` can add up: two products of -128 and 127 just fit an int16
     gathers = False

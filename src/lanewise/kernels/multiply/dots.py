@@ -180,7 +180,7 @@ class PairedDot(Dot):
 
 
 def choose_dot(target: Target, format: BlockFormat, is_looped: bool) -> Dot:
-    """For one token at a time."""
+    """One that takes a token at a time."""
     encoding = choose_encoding(target, format)
     if not encoding.signed:
         return Dot(target, format, is_looped)

@@ -160,7 +160,7 @@ class Summer:
                     assert isinstance(which, int), "a block with several float scales must be one step"
                     totals = self._add([start] * len(own), own, 0, part, sub_block)
                     for token, record, total in zip(tokens, own, totals, strict=True):
-                        yield token, self.small_sums(self.dot, [record], total, part, [own[which] for own in floats])
+                        yield token, self.small_sums(self.dot, [record], total, part, [d[which] for d in floats])
 
     def small_sums(self, dot: Dot, records: Sequence[Pointer], total: Value, part: int, floats: list[Value]) -> Sums:
         """From a group of tokens' total for this one of a chunk's sub-blocks, and in the same lanes."""

@@ -86,14 +86,9 @@ class PackedSource:
     def open(self, place: Place, following: Place, ahead: Place | None) -> tuple[Block, Pointer]:
         """The block; and for a reader that looks ahead, the following one's vectors."""
         block, target, layout = self._find(place), self.target, self.layout
-        distance = (
-            2 * target.schedule.prefetch_distance // layout.block_size(target) * layout.aside_size(target) + CACHE_LINE
-        )
-        wanted = (
-            self._find(ahead)
-            if ahead
-            else Block(block.vectors + target.schedule.prefetch_distance, block.aside + distance)
-        )
+        distance = target.schedule.prefetch_distance
+        distance_aside = 2 * distance // layout.block_size(target) * layout.aside_size(target) + CACHE_LINE
+        wanted = self._find(ahead) if ahead else Block(block.vectors + distance, block.aside + distance_aside)
         if layout.aside:
             wanted.aside.prefetch()
         self._ahead = wanted.vectors
