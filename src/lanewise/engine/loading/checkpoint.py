@@ -33,19 +33,24 @@ class Checkpoint(NamedTuple):
 
 
 def read_gguf(path: Path) -> Checkpoint:
-    file, settings, tensors = read_language_model(path, keeps_ranking_head=True)
-    metadata, name = file.metadata, file.metadata["general.architecture"]
-    refuse_assistant(name)
+    file, stored = read_shards(path)
+    checkpoint = gguf_checkpoint(path, file.metadata, stored)
+    return checkpoint._replace(text_files={HEADER: file.header()}) if checkpoint.tokenizer else checkpoint
+
+
+def gguf_checkpoint(source: object, metadata: Mapping[str, Any], stored: Mapping[str, Stored]) -> Checkpoint:
+    """From what a GGUF file has, or is to have. `source` names it in errors."""
+    settings, tensors = _language_model(source, metadata, stored, keeps_ranking_head=True)
+    refuse_assistant(name := metadata["general.architecture"])
     if name not in ARCHITECTURES:
-        raise ModelFileError(f"{path} has the architecture {name!r:.60}, and lanewise runs {', '.join(ARCHITECTURES)}")
+        known = ", ".join(ARCHITECTURES)
+        raise ModelFileError(f"{source} has the architecture {name!r:.60}, and lanewise runs {known}")
     try:
         tensors = as_forward_takes(ARCHITECTURES[name], settings, tensors)
     except ModelFileError as error:
-        raise ModelFileError(f"cannot run {path}: {error}") from None
+        raise ModelFileError(f"cannot run {source}: {error}") from None
     tokenizer = partial(tokenizer_from_gguf, metadata) if "tokenizer.ggml.tokens" in metadata else None
-    return Checkpoint(
-        ARCHITECTURES[name], settings, tensors, True, tokenizer, {HEADER: file.header()} if tokenizer else {}
-    )
+    return Checkpoint(ARCHITECTURES[name], settings, tensors, True, tokenizer, {})
 
 
 def refuse_assistant(kind: object) -> None:
@@ -64,12 +69,16 @@ def as_forward_takes(
     return tensors
 
 
-def read_language_model(
-    path: Path, keeps_ranking_head: bool = False
-) -> tuple[GGUFFile, dict[str, Any], dict[str, Stored]]:
+def read_language_model(path: Path) -> tuple[GGUFFile, dict[str, Any], dict[str, Stored]]:
     """The settings and tensors that matter for text, in a GGUF file of any architecture."""
     file, stored = read_shards(path)
-    metadata, name = file.metadata, file.metadata.get("general.architecture")
+    return file, *_language_model(path, file.metadata, stored, keeps_ranking_head=False)
+
+
+def _language_model(
+    source: object, metadata: Mapping[str, Any], stored: Mapping[str, Stored], keeps_ranking_head: bool
+) -> tuple[dict[str, Any], dict[str, Stored]]:
+    name = metadata.get("general.architecture")
     try:
         if not isinstance(name, str):
             raise ModelFileError("it is not a language model: it lacks general.architecture")
@@ -80,10 +89,10 @@ def read_language_model(
         own = {key.removeprefix(f"{name}."): value for key, value in metadata.items() if key.startswith(f"{name}.")}
         settings = gguf_settings(name, own)
     except ModelFileError as error:
-        raise ModelFileError(f"cannot run {path}: {error}") from None
+        raise ModelFileError(f"cannot run {source}: {error}") from None
     skipped = _NOT_FOR_TEXT if keeps_ranking_head else (*_NOT_FOR_TEXT, RANKING_HEAD)
     for_text = (each for each in stored.items() if not each[0].startswith(skipped))
-    return file, settings, without_repeats(pair for each in for_text for pair in split_gate_from_up(*each))
+    return settings, without_repeats(pair for each in for_text for pair in split_gate_from_up(*each))
 
 
 def gguf_settings(name: str, stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Any model as a GGUF file is to have it."""

@@ -1,0 +1,1 @@
+"""Makes quantised GGUF files."""
