@@ -208,6 +208,70 @@ def test_perplexity_scores_the_second_half_of_each_chunk(run, model, tmp_path):
     assert "less than one chunk" in run("perplexity", model.source, tmp_path / "text")[0]
 
 
+@pytest.fixture
+def perplexity(run, tmp_path):
+    """Runs the command on two short chunks."""
+    (tmp_path / "text").write_text("Hello world, and the user of the system\n" * 20)
+    return lambda source, *options: run(
+        "perplexity", source, tmp_path / "text", "--chunk-size", 32, "--chunks", 2, *options
+    )
+
+
+def test_perplexity_against_an_original_measures_the_quantisation(perplexity, tmp_path):
+    folder = tiny.save_folder("llama", tmp_path / "model")
+    options = "--quantize", "Q4_0", "--against", folder
+    figures = json.loads(perplexity(folder, *options, "--json")[1])
+    alone = json.loads(perplexity(folder, "--quantize", "Q4_0", "--json")[1])
+    original = json.loads(perplexity(folder, "--json")[1])
+    assert {key: figures[key] for key in alone} == pytest.approx(alone, rel=1e-5)
+    assert figures["original"]["perplexity"] == pytest.approx(original["perplexity"], rel=1e-5)
+
+    models = Loading().load(folder), Loading(quantize="Q4_0").load(folder)
+    chunks = np.reshape(models[0].tokenize((tmp_path / "text").read_text())[:64], (2, 32))
+    logits = np.float64([np.concatenate([each.logits(chunk)[16:31] for chunk in chunks]) for each in models])
+    p, q = logits - np.logaddexp.reduce(logits, axis=2, keepdims=True)
+    expected = (np.exp(p) * (p - q)).sum(axis=1)
+    assert figures["kl_divergence"] == pytest.approx(
+        {
+            "mean": expected.mean(),
+            "standard_error": expected.std(ddof=1) / 30**0.5,
+            "median": np.median(expected),
+            "percentile_99": np.percentile(expected, 99),
+            "maximum": expected.max(),
+        },
+        rel=1e-3,
+    )
+    assert figures["top_agreement"] == np.mean(p.argmax(axis=1) == q.argmax(axis=1))
+    assert f"KL divergence {figures['kl_divergence']['mean']:.6f} +/-" in perplexity(folder, *options)[1]
+
+
+def test_an_original_takes_only_the_options_that_leave_it_as_it_is(perplexity, tiny_file, monkeypatch):
+    loaded, load = [], Loading.load
+
+    def watched(self, source, memory):
+        loaded.append((self, memory))
+        return load(self, source, memory)
+
+    monkeypatch.setattr(Loading, "load", watched)
+    path = tiny_file("qwen3")
+    options = "--threads", 1, "--context", 64, "--pretokenizer", "gpt-2", "--memory", "200M", "--cache", "Q8_0"
+    assert perplexity(path, "--against", path, *options)[0] == 0
+    (own, own_memory), (originals, originals_memory) = loaded
+    assert (own.cache, originals) == ("Q8_0", Loading(threads=1, context=64, pretokenizer="gpt-2"))
+    assert own_memory == originals_memory == 100 << 20
+
+
+def test_perplexity_refuses_an_original_with_another_vocabulary(perplexity, model, changed):
+    _, metadata, tensors = tiny.gguf_parts("llama")
+    first, second, *rest = metadata["tokenizer.ggml.tokens"]
+    swapped = changed(metadata={"tokenizer.ggml.tokens": [second, first, *rest]})
+    status, printed = perplexity(model.source, "--against", swapped)
+    assert f"{model.source} and {swapped} cannot be compared" in status and "token 0 is" in status and not printed
+    tables = {name: np.pad(tensors[name], [(0, 3), (0, 0)]) for name in ("token_embd.weight", "output.weight")}
+    longer = changed({"vocab_size": None}, tables)
+    assert f"{model.vocabulary} and {model.vocabulary + 3} tokens" in perplexity(model.source, "--against", longer)[0]
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in peer is a shell script")
 def test_end_to_end_bench_takes_a_peers_fastest_setting(run, model, tmp_path):
     peer = tmp_path / "llama-bench"
