@@ -23,7 +23,7 @@ _VARIANTS = (
     *("layer_replication", "target_parameters", "trainable_token_indices", "arrow_config"),
 )
 _CHANGE_THE_BASE = "pissa", "olora", "corda", "loftq", "lora_ga"
-_IN_PEFT = re.compile(r"base_model\.model\.(?P<module>.*)\.lora_(?P<side>[AB])\.weight")
+_IN_PEFT = re.compile(r"base_model\.model\.(?P<module>.*)\.lora_(embedding_)?(?P<side>[AB])(\.weight)?")
 _IN_GGUF = re.compile(r"(?P<module>.*)\.weight\.lora_(?P<side>[ab])")
 
 
@@ -70,6 +70,8 @@ def _read_peft(config_path: Path, weights_path: Path) -> Adapter:
     tensors = [each for each in read_tensors(weights_path) if not each.name.endswith(".base_layer.weight")]
     modules = {}
     for module, (a, b) in _pairs(tensors, _IN_PEFT).items():
+        if ".lora_embedding_" in a.name:  # whose product is the table's transpose
+            a, b = b.transposed(), a.transposed()
         rank = _rank(b)
         modules[module] = LowRank(a, b, _alpha(config, module) / (sqrt(rank) if config.get("use_rslora") else rank))
     return Adapter(None, modules)
@@ -101,6 +103,8 @@ def _read_gguf(path: Path) -> Adapter:
     alpha = _finite("adapter.lora.alpha", metadata.get("adapter.lora.alpha", 0))
     pairs = _pairs([*tensors.values()], _IN_GGUF).items()
     modules = {module: LowRank(a, b, alpha / _rank(b) if alpha else 1.0) for module, (a, b) in pairs}
+    if table := modules.get("token_embd"):  # whose A has a row for each token
+        modules["token_embd"] = table._replace(a=table.b.transposed(), b=table.a)
     return Adapter(str(metadata.get("general.architecture")), modules)
 
 

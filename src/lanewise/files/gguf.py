@@ -21,7 +21,7 @@ from lanewise.formats import FORMATS
 from lanewise.ops.matrix import Matrix
 from lanewise.runtime import source_check
 
-_DEFAULT_ALIGNMENT = 32
+DEFAULT_ALIGNMENT = 32
 _USUAL_HEADER = 16 << 20  # room for a vocabulary of 260,000 tokens, with its merges
 _FIRST_CONTESTED_TYPE = 40  # from here on, forks of llama.cpp give the same ids other layouts
 
@@ -51,6 +51,7 @@ class GGUFFile:
             raise ModelFileError(f"cannot open {self.path}: {error}") from None
         self.version, self._header_size = header.version, header.size
         self.metadata: Mapping[str, Any] = MappingProxyType(header.metadata)
+        self.metadata_types: Mapping[str, tuple[int, ...]] = MappingProxyType(header.types)
         self.tensors: Mapping[str, Tensor] = MappingProxyType(tensors)
 
     def __repr__(self) -> str:
@@ -119,7 +120,7 @@ def _parse(start: bytes, whole: MappedFile | bytes) -> Header:
 
 
 def _locate_tensors(header: Header, file_size: int) -> dict[str, Tensor]:
-    alignment = header.metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+    alignment = header.metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
         raise ModelFileError(f"its general.alignment is {alignment!r:.40}, which is not a power of two")
 

@@ -15,7 +15,7 @@ MAX_HEADER_BYTES = 512 << 20
 MAX_NESTING = 8
 MAX_DIMENSIONS = 4
 
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _read_length = struct.Struct("<Q").unpack_from
 
@@ -31,6 +31,7 @@ class Header(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, TensorEntry]
     size: int
+    types: dict[str, tuple[int, ...]]  # the id of each value's type; and for an array, then of its elements'
 
 
 def parse_header(data: mmap | bytes) -> Header:
@@ -46,9 +47,12 @@ def parse_header(data: mmap | bytes) -> Header:
     _check_limit(key_count, MAX_KEYS, "metadata keys")
 
     metadata: dict[str, Any] = {}
+    types: dict[str, tuple[int, ...]] = {}
     for _ in range(key_count):
         key = cursor.new_name(metadata, "metadata key")
-        (metadata[key],) = cursor.values(*cursor.numbers("I"), count=1, depth=0)
+        (type_id,), start = cursor.numbers("I"), cursor.position
+        (metadata[key],) = cursor.values(type_id, count=1, depth=0)
+        types[key] = (type_id, *struct.unpack_from("<I", data, start)) if type_id == _ARRAY else (type_id,)
     tensors: dict[str, TensorEntry] = {}
     for _ in range(tensor_count):
         name = cursor.new_name(tensors, "tensor")
@@ -56,7 +60,7 @@ def parse_header(data: mmap | bytes) -> Header:
         _check_limit(dimensions, MAX_DIMENSIONS, f"dimensions in the tensor {name!r}")
         shape = cursor.numbers("Q", dimensions)[::-1]
         tensors[name] = TensorEntry(shape, *cursor.numbers("I"), *cursor.numbers("Q"))
-    return Header(version, metadata, tensors, cursor.position)
+    return Header(version, metadata, tensors, cursor.position, types)
 
 
 def _check_magic(start: bytes) -> None:
@@ -109,8 +113,8 @@ class _Cursor:
         return name
 
     def values(self, type_id: int, *, count: int, depth: int) -> list[Any]:
-        if type_id in _NUMBERS:
-            return list(self.numbers(_NUMBERS[type_id], count))
+        if type_id in NUMBER_CODES:
+            return list(self.numbers(NUMBER_CODES[type_id], count))
         if type_id == _STRING:
             return self.strings(count)
         if type_id != _ARRAY:

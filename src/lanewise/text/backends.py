@@ -15,22 +15,28 @@ from lanewise.text.vocabulary import SPACE
 if TYPE_CHECKING:
     import tokenizers
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # SentencePiece's types of token, and so GGUF's
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # SentencePiece's types of token, and so GGUF's
 
 
 def byte_level(
     ids: dict[str, int], lines: list[str], where: str, pretokenizer: Pretokenizer, nfc: bool
 ) -> tokenizers.Tokenizer:
     """Each line is a merge, as two tokens with a space between. Errors say `where` the lines are from."""
-    from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+    from tokenizers import decoders, normalizers
 
     backend = _with_merges(ids, lines, where, ignore_merges=pretokenizer.whole_words)
     if nfc:
         backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer, backend.decoder = word_cutter(pretokenizer), decoders.ByteLevel()
+    return backend
+
+
+def word_cutter(pretokenizer: Pretokenizer) -> tokenizers.pre_tokenizers.PreTokenizer:
+    from tokenizers import Regex, pre_tokenizers
+
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pretokenizer.patterns]
     to_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*cuts, to_letters]), decoders.ByteLevel()
-    return backend
+    return pre_tokenizers.Sequence([*cuts, to_letters])
 
 
 def gemma4(ids: dict[str, int], lines: list[str], where: str, unknown: str | None) -> tokenizers.Tokenizer:

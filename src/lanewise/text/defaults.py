@@ -31,6 +31,10 @@ def sampling_from_gguf(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return sampling
 
 
+def sampling_to_gguf(sampling: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"general.sampling.{_IN_GGUF[name]}": value for name, value in sampling.items()}
+
+
 def _given(sampling: dict[str, Any]) -> dict[str, Any]:
     no_limit = {"top_k": 0} if sampling.get("top_k") == -1 else {}
     return {name: value for name, value in sampling.items() if value is not None} | no_limit

@@ -3,7 +3,7 @@
 import json
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lanewise.files.choosing import TOKENIZER
 from lanewise.files.errors import ModelFileError
@@ -22,15 +22,33 @@ if TYPE_CHECKING:
     import tokenizers
 
 
+class Described(NamedTuple):
+    """What a folder's files say of its tokenizer."""
+
+    backend: tokenizers.Tokenizer
+    vocabulary: Vocabulary
+    frame: Frame
+    stops: set[int]
+    templates: dict[str, str]  # by name
+    named_tokens: dict[str, str]
+    sampling: dict[str, Any]
+    suppressed: list[int]
+
+    def tokenizer(self, chat_template: str | None = None) -> Tokenizer:
+        """It takes the backend over, and adds steps to it."""
+        parts: dict[str, Any] = self._asdict() | {"templates": Templates(self.templates, chat_template)}
+        return Tokenizer(**parts)
+
+
 def tokenizer_from_folder(
     path: Path, *, chat_template: str | None = None, pretokenizer: str | None = None
 ) -> Tokenizer:
     """Only the vocabulary must be there. A malformed file raises `ModelFileError`."""
     with BlameFile(f"cannot read the tokenizer in {path}"):
-        return _tokenizer(path, chat_template, pretokenizer)
+        return describe(path, pretokenizer).tokenizer(chat_template)
 
 
-def _tokenizer(path: Path, chat_template: str | None, pretokenizer: str | None) -> Tokenizer:
+def describe(path: Path, pretokenizer: str | None) -> Described:
     from tokenizers import decoders, models
 
     config = _settings(path / "tokenizer_config.json")
@@ -71,12 +89,12 @@ def _tokenizer(path: Path, chat_template: str | None, pretokenizer: str | None) 
         unigram.hide_controls(backend, controls)
     prefix = backend.model.continuing_subword_prefix if isinstance(backend.model, models.WordPiece) else None
     generation = _settings(path / "generation_config.json")
-    return Tokenizer(
+    return Described(
         backend,
         Vocabulary(size, backend.id_to_token, byte_level, controls | set(added), controls, prefix),
         frame,
         stops=ends,
-        templates=Templates(_templates(path, config), chat_template),
+        templates=_templates(path, config),
         named_tokens=named,
         sampling=sampling_from_config(generation),
         suppressed=suppressed_tokens(generation.get("suppress_tokens")),

@@ -132,7 +132,7 @@ def _sentencepiece(
 ) -> Built:
     from tokenizers import AddedToken, pre_tokenizers
 
-    model = _read_model(file)
+    model = read_sentencepiece(file)
     spaces, trainer = model.normalizer_spec, model.trainer_spec
     is_llama = kind == "LlamaTokenizer"
     if is_llama or kind == "GemmaTokenizer":  # which take only the pieces from the file
@@ -164,7 +164,7 @@ def _sentencepiece(
     return backend, {name: tokens[token] for name, token in roles.items() if 0 <= token < len(tokens)}
 
 
-def _read_model(file: Path) -> Any:
+def read_sentencepiece(file: Path) -> Any:
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 

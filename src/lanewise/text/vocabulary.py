@@ -16,17 +16,15 @@ _END_NAMES = (
 )
 
 # Control tokens that some GGUF files call plain text. Gemma 4's are marked so only to make llama.cpp print them.
-MISLABELLED_CONTROLS = (
-    *("<start_of_turn>", "<|im_start|>"),
-    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'),
-)
+PRINTED_CONTROLS = "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'
+MISLABELLED_CONTROLS = "<start_of_turn>", "<|im_start|>", *PRINTED_CONTROLS
 
 # Byte-level BPE spells a byte that is visible in Latin-1 as itself, and the others in order from U+0100.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _LETTER_BYTES = {chr(byte): bytes([byte]) for byte in range(256) if byte not in _INVISIBLE} | {
     chr(0x100 + index): bytes([byte]) for index, byte in enumerate(_INVISIBLE)
 }
-_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 def end_tokens(find: Callable[[str], int | None], controls: Set[int]) -> set[int]:
@@ -68,7 +66,7 @@ class Vocabulary:
             return b"".join([_LETTER_BYTES.get(letter) or _utf8(letter) for letter in spelling])
         if spelling and (prefix := self.subword_prefix) is not None:
             return _utf8(spelling.removeprefix(prefix) if spelling.startswith(prefix) else f" {spelling}")
-        if byte := _BYTE_TOKEN.fullmatch(spelling):
+        if byte := BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         return _utf8(spelling.replace(SPACE, " "))
 

@@ -40,6 +40,10 @@ def from_gguf_spelling(tokens: list[str], controls: Set[int]) -> list[str]:
     return [piece if token in controls else respelt(piece) for token, piece in enumerate(tokens)]
 
 
+def to_gguf_spelling(piece: str) -> str:
+    return piece.removeprefix(PREFIX) if piece.startswith(PREFIX) else SPACE + piece
+
+
 def follow_settings(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
     """BERT's class in transformers trusts tokenizer_config.json over tokenizer.json."""
     from tokenizers import normalizers

@@ -22,8 +22,8 @@ def delta_net(block: Scope, x: Rows, tiled: bool = False) -> Rows:
     projected = linear(block, x, matrices)
 
     widths = sizes.keys_width, sizes.keys_width, sizes.width, sizes.width
-    queries, keys, values, gates = _columns(0, widths, sizes.groups if vectors_by_group else 1)
-    betas, alphas = _columns(sum(widths), (sizes.heads, sizes.heads), sizes.groups if scalars_by_group else 1)
+    queries, keys, values, gates = columns_by_group(0, widths, sizes.groups if vectors_by_group else 1)
+    betas, alphas = columns_by_group(sum(widths), (sizes.heads, sizes.heads), sizes.groups if scalars_by_group else 1)
 
     def columns(head: int) -> Columns:
         key = (head % sizes.groups if tiled else head // sizes.in_a_group) * sizes.key_size
@@ -36,7 +36,7 @@ def delta_net(block: Scope, x: Rows, tiled: bool = False) -> Rows:
     return linear(block, mixed, {"ssm_out": x.size})
 
 
-def _columns(first: int, widths: tuple[int, ...], groups: int) -> list[list[int]]:
+def columns_by_group(first: int, widths: tuple[int, ...], groups: int) -> list[list[int]]:
     """Those of each of several operands, where each group has its share of the first, then of the next, and so on."""
     by_group = np.arange(first, first + sum(widths)).reshape(groups, -1)
     return [each.ravel().tolist() for each in np.split(by_group, np.cumsum(widths[:-1]) // groups, axis=1)]

@@ -18,7 +18,7 @@ from lanewise.kernels.recurrent.rules import MAX_HEAD_SIZE, Head, Rule
 from lanewise.kernels.recurrent.scan import scan
 from lanewise.runtime import Count, Input, Step, address, as_words, derive
 
-_LARGEST_LOGARITHM = 88  # of a float32
+LARGEST_LOGARITHM = 88  # of a float32
 
 
 def _usual_length(run: Recorder) -> Count:
@@ -167,5 +167,5 @@ def _rates(block: Scope, count: int) -> list[float]:
     """They are negative. Safetensors hold the logarithms of their sizes."""
     if block.is_gguf:
         return [float(each) for each in block.array("ssm_a", count)]
-    logarithms = np.minimum(block.vector("ssm_a.log", count), _LARGEST_LOGARITHM)
+    logarithms = np.minimum(block.vector("ssm_a.log", count), LARGEST_LOGARITHM)
     return [-exponential(each) for each in logarithms.tolist()]

@@ -23,10 +23,10 @@ def with_adapter(checkpoint: Checkpoint, source: str | os.PathLike[str]) -> Chec
     tensors, files = dict(checkpoint.tensors), adapter_files(source)
     try:
         adapter = read_adapter(files)
-        for name, term in _in_its_terms(checkpoint, adapter).items():
-            _check_fit(checkpoint, name, term)
+        for name, term in in_its_terms(checkpoint, adapter).items():
+            check_fit(checkpoint, name, term)
             if checkpoint.is_gguf != (adapter.architecture is not None):
-                term = _in_its_order(checkpoint, name, term)
+                term = in_its_order(checkpoint, name, term)
             tensors[f"{name}.lora_a.weight"], tensors[f"{name}.lora_b.weight"] = term.a, term.b
             tensors[f"{name}.lora_b.scale"] = Stored.of_floats("alpha", [term.scale] * len(term.b.parts))
     except ModelFileError as error:
@@ -34,7 +34,7 @@ def with_adapter(checkpoint: Checkpoint, source: str | os.PathLike[str]) -> Chec
     return checkpoint._replace(tensors=tensors)
 
 
-def _in_its_terms(checkpoint: Checkpoint, adapter: Adapter) -> dict[str, LowRank]:
+def in_its_terms(checkpoint: Checkpoint, adapter: Adapter, is_merged: bool = False) -> dict[str, LowRank]:
     """Each B is renamed, stacked and cut up as the matrix that it is for was. It keeps its own name, to find its A."""
     architecture, terms = checkpoint.architecture, adapter.modules
     if adapter.architecture not in (None, architecture.name):
@@ -43,7 +43,8 @@ def _in_its_terms(checkpoint: Checkpoint, adapter: Adapter) -> dict[str, LowRank
     b_of = {f"{module}.weight": term.b for module, term in terms.items()}
     if adapter.architecture is None:
         a_of, b_of = in_gguf_terms(a_of, architecture), in_gguf_terms(b_of, architecture)
-    if refused := next((b for name, b in b_of.items() if _NOT_ADAPTED.fullmatch(name.removesuffix(".weight"))), None):
+    refused = next((b for name, b in b_of.items() if _NOT_ADAPTED.fullmatch(name.removesuffix(".weight"))), None)
+    if refused and not is_merged:
         raise ModelFileError(f"lanewise has no use for its tensor {refused.name!r}: merge it into its model")
     if not b_of:
         raise ModelFileError("it has nothing for the language model")
@@ -56,14 +57,14 @@ def _in_its_terms(checkpoint: Checkpoint, adapter: Adapter) -> dict[str, LowRank
     return {name: LowRank(partners[b.name], b, scales[b.name]) for name, b in own}
 
 
-def _check_fit(checkpoint: Checkpoint, name: str, term: LowRank) -> None:
+def check_fit(checkpoint: Checkpoint, name: str, term: LowRank) -> None:
     if not (matrix := checkpoint.tensors.get(f"{name}.weight")):
         raise ModelFileError(f"the model has no matrix for its tensor {term.b.name!r}")
     if (shape := (*term.b.shape[:-1], term.a.shape[-1])) != matrix.shape:
         raise ModelFileError(f"it is for another model: its {name} has shape {shape}, and the model's {matrix.shape}")
 
 
-def _in_its_order(checkpoint: Checkpoint, name: str, term: LowRank) -> LowRank:
+def in_its_order(checkpoint: Checkpoint, name: str, term: LowRank) -> LowRank:
     """For an adapter and a model of which only one has been through the converter."""
     place, shape = _IN_A_BLOCK.fullmatch(name), checkpoint.tensors[f"{name}.weight"].shape
     order = place and checkpoint.architecture.gguf_order(Settings(checkpoint.settings), int(place[1]), place[2], shape)

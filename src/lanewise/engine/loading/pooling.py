@@ -10,6 +10,7 @@ from lanewise.files.stored import Stored
 
 LANGUAGE_HEAD, RANKING_HEAD = "output.", "cls.output."
 HAS_LOGITS = "has_logits"  # false for a folder that was saved without its output matrix
+PROMPTS = "pooling.prompts"  # by name. A GGUF file has no dicts, so there each has a key under this one
 DENSE_LAYERS = "dense_2", "dense_3"  # which follow the pooling, in this order
 VERDICT_ARCHITECTURE = "qwen3"  # the one causal family whose rerankers' prompt is known
 
@@ -42,7 +43,8 @@ def read_pooling(architecture: str, values: Mapping[str, Any], tensors: Mapping[
             return None
     elif "cls.output.weight" in tensors:  # the converter gives a cross-encoder no pooling_type
         type = PoolingType.RANK
-    prompts = values.get("pooling.prompts", {})
+    by_key = {key.removeprefix(f"{PROMPTS}."): text for key, text in values.items() if key.startswith(f"{PROMPTS}.")}
+    prompts = values.get(PROMPTS, by_key)
     if not isinstance(prompts, dict) or not all(isinstance(each, str) for each in prompts.values()):
         raise ModelFileError(f"its prompts are {prompts!r:.60}, and must be texts by name")
     return Pooling(

@@ -8,14 +8,14 @@ from lanewise.engine.models.architecture import Values
 from lanewise.engine.models.gemma3 import GEMMA3, SHARED_CONFIG, score_scale, with_attention
 
 _WINDOW_PERIOD = 2
-_BLOCKS_IN_27B = 46
+BLOCKS_IN_27B = 46
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 
 
 def _attention(block: Scope, x: Rows) -> Rows:
     window = sliding_window(block.settings, block.index, _WINDOW_PERIOD)
     cap = block.settings.number("attn_logit_softcapping", 0.0)
-    return attention(block, x, scale=score_scale(block, _BLOCKS_IN_27B), window=window, cap=cap)
+    return attention(block, x, scale=score_scale(block, BLOCKS_IN_27B), window=window, cap=cap)
 
 
 def _what_the_first_files_lack(_: Values) -> Values:

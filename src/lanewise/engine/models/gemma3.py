@@ -23,7 +23,7 @@ from lanewise.engine.models.architecture import Architecture, Values
 _WINDOW_PERIOD = 6
 _EPSILON = "attention.layer_norm_rms_epsilon"
 _STRETCHED_CONTEXT = 131_072  # of the sizes from 4B up, which all have linear scaling by 8
-_BLOCKS_IN_27B = 62
+BLOCKS_IN_27B = 62
 
 
 def forward(model: Scope) -> Rows:
@@ -43,7 +43,7 @@ def with_attention(attend: Callable[[Scope, Rows], Rows], model: Scope) -> Rows:
 
 def _attention(block: Scope, x: Rows) -> Rows:
     settings, heads = block.settings, attention_heads(block)
-    scale = score_scale(block, _BLOCKS_IN_27B)
+    scale = score_scale(block, BLOCKS_IN_27B)
     window = sliding_window(settings, block.index, _WINDOW_PERIOD)
     rope = Rope.plain(heads.size, settings.number("rope.freq_base_swa", 1e4)) if window else None
     return attention(block, x, scale=scale, norms=head_norms(block, plus_one=True), rope=rope, window=window)

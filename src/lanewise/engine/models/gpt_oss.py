@@ -115,4 +115,5 @@ GPT_OSS = Architecture(
     },
     settings_from_gguf=_settings_from_gguf,
     rearrange=_rearrange,
+    window_period=_WINDOW_PERIOD,
 )

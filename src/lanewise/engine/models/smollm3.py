@@ -1,9 +1,10 @@
 """SmolLM3. Some of its blocks have no rotary positions."""
 
 from lanewise.engine.layers import NO_ROPE, Rows, Scope, attention, embed, mlp, rms_norm, unembed
+from lanewise.engine.loading.settings import Settings
 from lanewise.engine.models.architecture import COMMON_CONFIG, Architecture, Values, pairs_side_by_side
 
-_ROTATES, _INTERVAL = "attention.rope_pattern", "attention.no_rope_interval"
+ROTATES, INTERVAL = "attention.rope_pattern", "attention.no_rope_interval"
 _USUAL_INTERVAL = 4
 
 
@@ -11,20 +12,20 @@ def forward(model: Scope) -> Rows:
     x = embed(model)
     for block in model.blocks():
         model.hidden_states.append(x)
-        rope = None if _rotates(block) else NO_ROPE
+        rope = None if rotates(block.settings, block.index) else NO_ROPE
         x += attention(block, rms_norm(block, "attn_norm", x), interleaved=model.is_gguf, rope=rope, window=0)
         x += mlp(block, rms_norm(block, "ffn_norm", x))
     return unembed(model, rms_norm(model, "output_norm", x))
 
 
-def _rotates(block: Scope) -> bool:
-    by_interval = (block.index + 1) % block.settings.count(_INTERVAL, _USUAL_INTERVAL) != 0
-    return block.count(_ROTATES, by_interval, least=0, most=1) == 1
+def rotates(settings: Settings, index: int) -> bool:
+    by_interval = (index + 1) % settings.count(INTERVAL, _USUAL_INTERVAL) != 0
+    return settings.count(ROTATES, by_interval, block=index, least=0, most=1) == 1
 
 
 def _settings_from_config(config: Values) -> Values:
-    rotates = config["no_rope_layers"]  # which, for all its name, is 1 for those that do
-    return {_ROTATES: rotates and rotates[: config["num_hidden_layers"]], _INTERVAL: config["no_rope_layer_interval"]}
+    flags = config["no_rope_layers"]  # which, for all its name, is 1 for those that do
+    return {ROTATES: flags and flags[: config["num_hidden_layers"]], INTERVAL: config["no_rope_layer_interval"]}
 
 
 _CONFIG = COMMON_CONFIG | {
