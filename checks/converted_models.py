@@ -25,8 +25,11 @@ from conversion.gemma import Gemma2Model, Gemma4Model
 from conversion.glm import Glm4MoeLiteModel
 from conversion.phi import Phi3MiniModel
 from conversion.qwen import Qwen3_5TextModel
+from own_conversion import compare_conversions
+from writing import write
 
 import lanewise as lw
+from lanewise.conversion import convert as own_convert
 
 TOKENS = np.random.default_rng(0).integers(0, len(tiny.TOKENS), 100)
 TEXT = "Hello world, and the rest of the é12 system.\n\n  It is testing: user to assistant!" * 16
@@ -70,6 +73,16 @@ CASES = {name: Case(name) for name in tiny.VARIANTS if name not in _REFUSED} | {
     "no shared expert": Case("qwen3moe", {"shared_expert_intermediate_size": 0}),
     "fused attention": Case("qwen2", options=["--fuse-qkv"]),
 }
+# Keys and tensors that our own conversion has otherwise. llama.cpp has no use for these keys in these models.
+_UNLIKE_OURS = {
+    "gemma3_scalar": "query_pre_attn_scalar",  # which we refuse to drop
+    "fused attention": r"attn_(qkv|q|k|v)\.",
+    "YaRN with attn_factor": "yarn_attn_factor",
+    "phi3": "original_context_length",
+    "qwen35moe": r"\.feed_forward_length",
+    **dict.fromkeys(("granite4", "granite4_attention", "no shared expert"), "expert_shared_feed_forward_length"),
+    **dict.fromkeys(("nemotron_h", "nemotron_h_moe", "nemotron_h_latent"), r"\.rope\."),
+}
 _ADAPTED = "llama", "phi3"
 
 
@@ -79,7 +92,7 @@ def check_models(binaries: Path | None) -> Iterator[tuple[bool, str]]:
     for name, case in CASES.items():
         with TemporaryDirectory() as folder:
             try:
-                for passed, line in check_case(case, Path(folder), binaries):
+                for passed, line in check_case(name, case, Path(folder), binaries):
                     yield passed, f"{name}: {line}"
             except (ValueError, OSError) as error:
                 yield False, f"{name}: {error}"
@@ -90,13 +103,14 @@ def check_models(binaries: Path | None) -> Iterator[tuple[bool, str]]:
         yield from check_assistant(Path(folder))
 
 
-def check_case(case: Case, folder: Path, binaries: Path | None) -> Iterator[tuple[bool, str]]:
+def check_case(name: str, case: Case, folder: Path, binaries: Path | None) -> Iterator[tuple[bool, str]]:
     config = tiny.save_folder(case.variant, folder) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | case.config))
     hybrid_cases.as_published(folder)
     if case.predicts:
         tiny_prediction.add_block(folder, case.variant)
     model = lw.load(path := convert(folder, case.options))
+    yield compare_conversions(folder, path, _UNLIKE_OURS.get(name, ""))
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **case.lost)
     with torch.no_grad():
         error = distance(model.logits(TOKENS), reference(torch.tensor(TOKENS)[None]).logits[0].numpy())
@@ -113,6 +127,12 @@ def check_case(case: Case, folder: Path, binaries: Path | None) -> Iterator[tupl
         ours = model.logits(tokens)[CONTEXT // 2 : -1]
         error = distance(centred(ours), centred(theirs))
         yield error < CLOSE, f"logits within {error:.1e} of llama.cpp's"
+        if not case.lost:
+            own_tokens, from_ours = run_llama_cpp(
+                binaries, write(own_convert(folder), folder / "own.gguf"), len(ours[0])
+            )
+            error = distance(centred(from_ours), centred(theirs))
+            yield own_tokens == tokens and error < CLOSE, f"llama.cpp's logits within {error:.1e} on our file"
 
 
 def check_guesses(model: lw.Model, variant: str) -> tuple[bool, str]:

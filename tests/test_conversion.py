@@ -1,10 +1,12 @@
 """Conversion to GGUF: a file must run as its source does."""
 
+import copy
 import json
 import tracemalloc
 
 import gguf
 import numpy as np
+import peft
 import pytest
 import safetensors.torch
 import test_encoder_tokenizers as encoder_tokenizers
@@ -285,6 +287,17 @@ def test_a_merged_adapter_matches_peft(name, settings, tmp_path):
     assert error(expected, expected_logits(tiny.reference(name))) > 0.03
     model = reloaded(tiny.save_folder(name, tmp_path / "model"), tmp_path, tmp_path / "adapter")
     assert error(model.logits(TOKENS), expected) < 2 * CLOSE
+
+
+def test_an_adapter_reaches_a_rerankers_pooler(tmp_path):
+    folder, adapter = tiny_encoders.save_folder("bert_reranker", tmp_path), tmp_path / "adapter"
+    config = peft.LoraConfig(target_modules=["query", "pooler.dense"], init_lora_weights=False)
+    adapted = peft.get_peft_model(copy.deepcopy(tiny_encoders.reference("bert_reranker")), config)
+    adapted.save_pretrained(adapter)
+    adapted.merge_and_unload().save_pretrained(merged := folder.copy(tmp_path / "merged"))
+    expected = tiny_encoders.results("bert_reranker", lw.load(merged))
+    for model in reloaded(folder, tmp_path, adapter), lw.load(folder, adapter=adapter):
+        assert error(tiny_encoders.results("bert_reranker", model), expected) < 2 * CLOSE
 
 
 def test_a_folders_own_adapter_is_merged(llama, tmp_path):

@@ -38,7 +38,7 @@ def _name(folder: Path) -> str:
 
 
 def _size_label(tensors: Mapping[str, Stored], total: int) -> str:
-    stacks = [tensor.shape for name, tensor in tensors.items() if "_exps." in name]
+    stacks = [tensor.shape for name, tensor in tensors.items() if name.endswith("_exps.weight")]
     shared = total - sum(map(prod, stacks))
     in_an_expert = sum(prod(shape[1:]) for shape in stacks)
     return gguf.size_label(total, shared, in_an_expert, stacks[0][0] if stacks else 0)

@@ -68,6 +68,8 @@ def _windows(checkpoint: Checkpoint) -> Values:
     settings, period = Settings(checkpoint.settings), checkpoint.architecture.window_period
     windows = [sliding_window(settings, index, period) for index in _blocks(checkpoint)]
     usual = [sliding_window(settings.replaced(_PATTERN, period), index) for index in _blocks(checkpoint)]
+    if not any(windows) and not period:
+        return dict.fromkeys((_WINDOW, _PATTERN))
     return {_PATTERN: None if windows == usual else windows}
 
 
@@ -137,7 +139,11 @@ def _gemma4(checkpoint: Checkpoint) -> Values:
     settings = checkpoint.settings
     size = settings["attention.key_length_swa"]
     in_windows = dict.fromkeys(("attention.value_length_swa", "rope.dimension_count_swa"), size)
-    return in_windows | {_PATTERN: settings[_PATTERN], PER_BLOCK: settings.get(PER_BLOCK, 0)}
+    return in_windows | {
+        _WINDOW: settings.get(_WINDOW, 0),
+        _PATTERN: settings[_PATTERN],
+        PER_BLOCK: settings.get(PER_BLOCK, 0),
+    }
 
 
 def _smollm3(checkpoint: Checkpoint) -> Values:

@@ -52,7 +52,9 @@ def in_its_terms(checkpoint: Checkpoint, adapter: Adapter, is_merged: bool = Fal
         raise ModelFileError("its alpha_pattern gives experts different scales: merge it into its model")
     partners = {b.name: a_of[name] for name, b in b_of.items()}
     scales = {term.b.name: term.scale for term in terms.values()}
+    in_use = {name: b for name, b in b_of.items() if name in checkpoint.tensors}
     architecture.rearrange(b_of, Settings(checkpoint.settings))
+    b_of = in_use | b_of  # a reranker's pooler would seem spare, with no classifier beside it
     own = ((name.removesuffix(".weight"), b) for name, b in b_of.items() if b.name in partners)
     return {name: LowRank(partners[b.name], b, scales[b.name]) for name, b in own}
 
