@@ -15,7 +15,7 @@ from lanewise.files.stored import Stored
 _OURS_ALONE = re.compile(
     r"\.(vocab_size|head_count_kv|(key|value)_length|dimension_count|freq_base|original_context_length|yarn_truncate)$"
     r"|\.(sliding_window(_pattern)?|layer_norm_rms_epsilon|expert_(gating_func|weights_norm|weights_scale))$"
-    r"|\.(pooling.*|has_logits|add_(bos|eos|sep)_token|strip_accents)$"
+    r"|\.(pooling.*|has_logits|add_(bos|eos|sep)_token|strip_accents|clean_spaces)$"
 )
 # For each of these keys, a value that is as good as none.
 _IDLE = {"expert_group_count": 1, "expert_group_used_count": 1, "expert_count": 0, "expert_used_count": 0}

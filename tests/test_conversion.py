@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import peft
 import pytest
+import safetensors.numpy
 import safetensors.torch
 import test_encoder_tokenizers as encoder_tokenizers
 import test_tokenizer_parts as tokenizer_parts
@@ -16,6 +17,7 @@ import tiny_encoders
 import tiny_prediction
 import tokenizers
 import torch
+import transformers
 from test_adapters import ATTENTION, gguf_adapter
 from test_architectures import CLOSE, TOKENS, error, expected_logits
 from writing import write
@@ -39,7 +41,7 @@ def reloaded(source, parent, adapter=None, context=None, **options):
 
 
 def update(path, **changes):
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+    path.write_text(json.dumps((json.loads(path.read_bytes()) if path.exists() else {}) | changes))
 
 
 @pytest.fixture
@@ -125,6 +127,26 @@ def test_matrices_keep_their_format_and_the_rest_are_f32(tmp_path):
     assert converted.values == lw.open_gguf(path).metadata
 
 
+@pytest.mark.parametrize("factor", [1, 2])
+def test_gemma2_loses_its_output_matrix_only_if_that_is_a_copy(factor, tmp_path):
+    path = tiny.save_folder("gemma2", tmp_path) / "model.safetensors"
+    tensors = safetensors.numpy.load(path.read_bytes())
+    safetensors.numpy.save_file(tensors | {"lm_head.weight": factor * tensors["model.embed_tokens.weight"]}, path)
+    assert ("output.weight" in convert(tmp_path).tensors) == (factor != 1)
+
+
+def test_mxfp4_experts_stay_so(tmp_path, rng):
+    path = tiny.save_folder("gpt_oss", tmp_path) / "model.safetensors"
+    tensors = safetensors.numpy.load(path.read_bytes())
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, cols, rows = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = rng.integers(0, 256, (experts, rows, cols // 32, 16), np.uint8)
+        tensors[f"{name}_scales"] = rng.integers(121, 124, (experts, rows, cols // 32), np.uint8)
+    safetensors.numpy.save_file(tensors, path)
+    model = reloaded(tmp_path, tmp_path)
+    assert "MXFP4" in repr(model) and error(model.logits(TOKENS), lw.load(tmp_path).logits(TOKENS)) < SAME
+
+
 def test_no_matrix_is_made_until_it_is_asked_for(tmp_path):
     folder, adapter = tiny.save_folder("wide", tmp_path / "model"), tmp_path / "adapter"
     tiny.save_adapter("wide", adapter)
@@ -191,6 +213,13 @@ def test_a_template_and_a_pretokenizer_may_be_chosen(llama, tiny_file):
                 convert(source, **{option: "unheard-of"})
 
 
+def test_a_folder_may_lack_a_tokenizer(tmp_path):
+    tiny.reference("llama").save_pretrained(tmp_path)
+    assert error(reloaded(tmp_path, tmp_path).logits(TOKENS), lw.load(tmp_path).logits(TOKENS)) < SAME
+    with pytest.raises(ValueError, match="no use for chat_template"):
+        convert(tmp_path, chat_template="chatml")
+
+
 def edit_tokenizer(folder, **steps):
     tokenizer = tokenizers.Tokenizer.from_file(path := str(folder / "tokenizer.json"))
     for name, step in steps.items():
@@ -234,10 +263,19 @@ def pieces(folder):
     tokenizer_parts.pieces(folder, tokenizer_class="LlamaTokenizer", add_bos_token=True)
 
 
+def pieces_with_other_merges(folder):
+    """transformers follows tokenizer.json, whatever the tokenizer.model beside it says."""
+    pieces(folder)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    whole = json.loads((folder / "tokenizer.json").read_bytes())
+    update(folder / "tokenizer.json", model=whole["model"] | {"merges": whole["model"]["merges"][::-1]})
+
+
 @pytest.mark.parametrize(
     ("name", "save", "kind"),
     [
         ("llama", pieces, "llama"),
+        ("llama", pieces_with_other_merges, "llama"),
         ("gemma3", saved(encoder_tokenizers.gemma4), "llama"),
         ("gemma4_unified", saved(encoder_tokenizers.gemma4), "gemma4"),
         ("llama", tokenizer_parts.byte_level, "gpt2"),

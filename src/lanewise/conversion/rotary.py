@@ -19,9 +19,9 @@ _IN_TENSORS = TURNING, _LOW, _HIGH, "rope.scaling.short_factor", "rope.scaling.l
 _STANDSTILL = 1e30  # the divisor for a pair that does not turn
 
 
-def head_size(checkpoint: Checkpoint) -> int:
+def head_size(checkpoint: Checkpoint, key: str = "attention.key_length") -> int:
     count = Settings(checkpoint.settings).count
-    return count("attention.key_length", count("embedding_length") // count("attention.head_count"))
+    return count(key, count("embedding_length") // count("attention.head_count"))
 
 
 def rotary_settings(checkpoint: Checkpoint) -> Values:

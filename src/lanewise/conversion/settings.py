@@ -20,6 +20,7 @@ from lanewise.engine.models.hybrids.common import KEY_HEADS
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 _RECURRENT, _SCALAR = "attention.recurrent_layers", "attention.query_scalar"
 _GROUPS, _GROUPS_USED = "expert_group_count", "expert_group_used_count"
+_HEAD_SIZES = "attention.key_length", "attention.value_length", "rope.dimension_count"
 _USUAL_SECTIONS = [11, 11, 10]  # Qwen 3.5's, of the rotary pairs: for time, rows and columns
 
 
@@ -47,11 +48,10 @@ def file_settings(name: str, checkpoint: Checkpoint, config: Mapping[str, Any]) 
 
 
 def _sizes(checkpoint: Checkpoint) -> Values:
-    size = head_size(checkpoint)
     return {
         "vocab_size": checkpoint.tensors["token_embd.weight"].shape[0],
         KEY_HEADS: checkpoint.settings["attention.head_count"],
-        **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), size),
+        **dict.fromkeys(_HEAD_SIZES, head_size(checkpoint)),
     }
 
 
@@ -137,8 +137,8 @@ def _query_scalar(blocks_in_27b: int) -> Callable[[Checkpoint], Values]:
 
 def _gemma4(checkpoint: Checkpoint) -> Values:
     settings = checkpoint.settings
-    size = settings["attention.key_length_swa"]
-    in_windows = dict.fromkeys(("attention.value_length_swa", "rope.dimension_count_swa"), size)
+    size = head_size(checkpoint, "attention.key_length_swa")
+    in_windows = {f"{key}_swa": size for key in _HEAD_SIZES}
     return in_windows | {
         _WINDOW: settings.get(_WINDOW, 0),
         _PATTERN: settings[_PATTERN],

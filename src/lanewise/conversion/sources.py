@@ -15,6 +15,7 @@ from lanewise.conversion.rotary import rotary_divisors
 from lanewise.conversion.settings import architecture_name, file_settings
 from lanewise.conversion.tensors import file_tensors, with_fused_inputs
 from lanewise.conversion.tokenizer import tokenizer_metadata, with_choices
+from lanewise.engine.layers.scaling import longest_context
 from lanewise.engine.loading.assembly import trace
 from lanewise.engine.loading.checkpoint import Checkpoint, gguf_checkpoint
 from lanewise.engine.loading.huggingface import read_folder
@@ -39,7 +40,7 @@ def convert(
     chat_template: str | None = None,
     pretokenizer: str | None = None,
 ) -> Converted:
-    """A folder, or a GGUF file or any one of its shards. No matrix is read until its parts are asked for.
+    """A folder, or a GGUF file or any one of its shards. No matrix is made until its parts are asked for.
 
     The options are as for `load`. What a GGUF file cannot say raises `ModelFileError`.
     """
@@ -78,14 +79,17 @@ def _from_folder(folder: Path, pretokenizer: str | None) -> tuple[Checkpoint, Co
         values = description(name, folder, tensors) | {f"{name}.{key}": value for key, value in settings.items()}
         if checkpoint.tokenizer:
             values |= tokenizer_metadata(name, checkpoint, folder, config, pretokenizer)
+        else:
+            values["tokenizer.ggml.model"] = "none"
     return checkpoint, Converted(typed(values), tensors)
 
 
 def _check_that_it_runs(checkpoint: Checkpoint) -> None:
     """Tracing checks each setting and each tensor's shape, and reads no matrix."""
     pooling = read_pooling(checkpoint.architecture.name, checkpoint.settings, checkpoint.tensors)
-    tensors = without_other_heads(checkpoint.tensors, pooling, Settings(checkpoint.settings))
-    trace(checkpoint, Weights(tensors, Storage(choose_target(None), 1, None)), 1, pooling, None)
+    settings, storage = Settings(checkpoint.settings), Storage(choose_target(None), threads=1, layout=None)
+    weights = Weights(without_other_heads(checkpoint.tensors, pooling, settings), storage)
+    trace(checkpoint, weights, longest_context(settings), pooling, cache=None)
 
 
 @contextmanager

@@ -35,6 +35,7 @@ _FUSED_IN_QWEN35 = {"attn_qkv": ("attn_gate", "attn_qkv_gate"), "ssm_beta": ("ss
 _NORMS_LESS_ONE = "gemma2", "gemma3", "gemma-embedding", "qwen35", "qwen35moe", "qwen3next"
 _MAMBAS = "granitehybrid", "nemotron_h"
 _ALWAYS_F32 = "ffn_gate_inp", "ffn_gate_inp_shexp", "position_embd", "token_types", "ssm_conv1d", "shortconv.conv"
+_BANDS = 64  # to read a large matrix in
 _NAME = re.compile(r"(?:blk\.(?P<block>\d+)\.)?(?P<part>.*)\.(?P<kind>\w+)")
 
 
@@ -44,9 +45,19 @@ def file_tensors(checkpoint: Checkpoint, folder: Path) -> Tensors:
     tensors = without_other_heads(checkpoint.tensors, pooling, settings)
     if architecture.name in AS_SAVED:
         tensors = _as_saved(tensors, AS_SAVED[architecture.name], read_safetensors(folder))
+    if architecture.name == "gemma2" and _output_is_a_copy(tensors):
+        del tensors["output.weight"]  # which llama.cpp would refuse
     if architecture.name == "qwen3next":
         cut_delta_inputs(tensors, settings)
     return dict(pair for name in sorted(tensors, key=_place) for pair in _converted(checkpoint, name, tensors[name]))
+
+
+def _output_is_a_copy(tensors: Tensors) -> bool:
+    table, output = tensors["token_embd.weight"], tensors.get("output.weight")
+    if not output or output.format != table.format:
+        return False
+    bands = zip(*(np.array_split(each.parts[0], _BANDS) for each in (table, output)), strict=True)
+    return all(np.array_equal(read(first), read(second)) for first, second in bands)
 
 
 def _as_saved(tensors: Tensors, renamings: dict[str, str], saved: Tensors) -> Tensors:

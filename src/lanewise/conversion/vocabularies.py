@@ -45,6 +45,7 @@ def vocabulary_fields(architecture: str, described: Described, folder: Path, siz
         fields = _unigram(described, model, size, normalizers)
     elif described.vocabulary.byte_level:
         fields = {"model": "gpt2", "pre": _pretokenizer(architecture, described, chosen), "merges": _merges(model)}
+        fields["clean_spaces"] = False  # or llama.cpp may drop those before punctuation, as it decodes
         fields |= {"normalizer.nfc": True} if {"type": "NFC"} in normalizers else {}
     elif architecture == "gemma4":
         fields = {"model": "gemma4", "merges": _merges(model), "add_space_prefix": False}
@@ -111,11 +112,12 @@ def _pretokenizer(architecture: str, described: Described, chosen: str | None) -
 
 
 def _scores(tokens: list[str], model: Fields, original: Path) -> list[float]:
-    """SentencePiece's own, or else ones that put the merges in the same order."""
-    if original.exists():
-        scores = {piece.piece: piece.score for piece in read_sentencepiece(original).pieces}
-    else:
-        scores = {left + right: float(-rank) for rank, (left, right) in reversed([*enumerate(model["merges"])])}
+    """SentencePiece's own if the merges follow them, or else ones that put the merges in the same order."""
+    merged = [left + right for left, right in model["merges"]]
+    scores = {piece.piece: piece.score for piece in read_sentencepiece(original).pieces} if original.exists() else {}
+    in_turn = [scores.get(token, _LEAST_SCORE) for token in merged]
+    if not scores or in_turn != sorted(in_turn, reverse=True):
+        scores = {token: float(-rank) for rank, token in enumerate(dict.fromkeys(merged))}
     return [scores.get(token, _LEAST_SCORE) for token in tokens]
 
 
