@@ -1,3 +1,3 @@
 """Whole models: from files to a network of recorded kernels, and from requests to replies."""
 
-NUMERICS = 2  # raised whenever any bit of a logit, a log probability or a draw changes
+NUMERICS = 3  # raised whenever any bit of a logit, a log probability or a draw changes

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from lanewise.files.errors import ModelFileError
 from lanewise.files.json import read_json
 from lanewise.files.shards import SHARD_NAME
-from lanewise.kernels.quantize import QUANTIZERS
+from lanewise.ops.quantize import QUANTIZABLE_ON_LOAD
 
 CONFIG, ADAPTER, ADAPTER_WEIGHTS = "config.json", "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER, VOCAB, MERGES, SENTENCEPIECE = "tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model"
@@ -46,14 +46,14 @@ def choose(where: str, names: Collection[str], quant: str | None, *, all_known: 
     else:
         matches = _in_quant(quant or _USUAL_QUANT, models, all_known)
     safetensors = _safetensors(names)
-    if safetensors and (not quant or (not matches and quant.upper() in QUANTIZERS)):
+    if safetensors and (not quant or (not matches and quant.upper() in QUANTIZABLE_ON_LOAD)):
         return safetensors
     if len(matches) == 1:
         return shards_of(matches[0])
 
     choices = matches or models
     if safetensors:
-        choices.append(f"safetensors, which lanewise can quantise to {', '.join(QUANTIZERS)}")
+        choices.append(f"safetensors, which lanewise can quantise to {', '.join(QUANTIZABLE_ON_LOAD)}")
     if not choices:
         found = "only an adapter, and " if ADAPTER in names else ""
         raise ModelFileError(f"{where} has {found}neither a .gguf file nor a {CONFIG} with {WEIGHTS}")

@@ -23,7 +23,7 @@ from lanewise.kernels.panels.columns import span_length
 from lanewise.kernels.panels.layout import LAYOUTS, BlockLayout, find_layout
 from lanewise.kernels.peak import peak_weights
 from lanewise.kernels.projection import prepare, project
-from lanewise.kernels.quantize import QUANTIZERS, quantize
+from lanewise.kernels.quantize import QUANTIZABLE, quantize
 from lanewise.kernels.recurrent.convolution import Convolution, convolve
 from lanewise.kernels.recurrent.delay import delay
 from lanewise.kernels.recurrent.rules import DeltaRule, MambaRule
@@ -66,8 +66,8 @@ def kernels(target: Target, format: Format, layout_name: str) -> Iterator[tuple[
     yield from ((prepare, ()), (route, ()), (prepare_tiles, ()), (copy_records, (32, RECORD_SIZE[32])), (mix, (False,)))
     for epilogue in Epilogue(), Epilogue(activation="silu"):
         yield from ((project, (epilogue, 2, 1)), (multiply_tiles, (epilogue,)))
-    if format.name in QUANTIZERS:
-        yield quantize, (format,)
+    if format.name in QUANTIZABLE:
+        yield quantize, (format, False)
     if not layout.mapped:
         yield pack_pieces, (layout,)
     if layout.expanded:

@@ -21,7 +21,7 @@ from lanewise.engine.sampling.options import check_number
 from lanewise.files.choosing import ADAPTER
 from lanewise.files.errors import ModelFileError
 from lanewise.files.sources import find_source
-from lanewise.ops.quantize import check_quantizable
+from lanewise.ops.quantize import check_quantizable_on_load
 from lanewise.runtime import thread_count
 
 
@@ -59,7 +59,7 @@ def load(
         cache: the type of the keys and values: "F16", which is the default, or "Q8_0" for half the memory.
         assistant: for Gemma 4, the small model that guesses its next tokens. It changes the speed, and never the text.
     """
-    format = None if quantize is None else check_quantizable(quantize)
+    format = None if quantize is None else check_quantizable_on_load(quantize)
     storage = Storage(choose_target(target), thread_count(threads), layout)
     if context is not None:
         context = check_number("context", context, Integral, 1, MAX_COUNT)
@@ -68,7 +68,7 @@ def load(
     path, named_format = find_source(source, revision, check_architecture)
     if format and named_format and format.name != named_format:
         raise ValueError(f"{source} asks for {named_format}, and quantize for {format.name}: give only one")
-    storage.quantize = check_quantizable(named_format) if named_format else format
+    storage.quantize = check_quantizable_on_load(named_format) if named_format else format
     checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
     if format and (stored := main_format(checkpoint)) not in PLAIN_FLOATS:
         raise ValueError(f"{source} is quantised already, mostly to {stored}: leave quantize out, or load its floats")

@@ -11,7 +11,7 @@ from lanewise.integrations.torch.modules import Experts
 from lanewise.integrations.torch.replacing import has_experts, has_matrix, matrix_of, packed_like, replace
 from lanewise.integrations.torch.weights import Weights
 from lanewise.ops.matrix import Matrix
-from lanewise.ops.quantize import check_quantizable, format_to_fit, quantize_in_pieces
+from lanewise.ops.quantize import check_quantizable_on_load, format_to_fit, quantize_in_pieces
 from lanewise.runtime import thread_count
 
 _ROUTERS = "gate", "router", "shared_expert_gate"
@@ -28,7 +28,7 @@ def quantize_[M: nn.Module](model: M, format: str = "Q8_0", *, skip: Collection[
         format: "Q8_0", "Q4_K" or "Q4_0".
         skip: names of modules to leave alone, with all that they contain.
     """
-    wanted = check_quantizable(format)
+    wanted = check_quantizable_on_load(format)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if has_matrix(model) or has_experts(model):
