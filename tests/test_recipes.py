@@ -7,8 +7,8 @@ import tiny
 import lanewise as lw
 from lanewise.engine.loading.weights import Weights
 from lanewise.formats import FORMATS
-from lanewise.quantizer.recipe_table import RECIPES
 from lanewise.quantizer.recipes import find_recipe, formats_by_recipe, is_quantizable, nearest_file_type
+from lanewise.quantizer.recipes.table import RECIPES
 
 ATTENTION = "attn_q", "attn_k", "attn_v", "attn_output"
 DENSE = (*ATTENTION, "ffn_gate", "ffn_up", "ffn_down")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 _GROUPS = {
-    "Running models": ("run", "chat", "serve", "batch", "embed", "perplexity", "pull", "inspect"),
+    "Running models": ("run", "chat", "serve", "batch", "embed", "perplexity", "quantize", "pull", "inspect"),
     "The kernels": ("demo", "bench", "compare", "verify", "export"),
 }
 _HELP = """Run language models on your CPU, fast.

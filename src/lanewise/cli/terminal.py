@@ -55,7 +55,8 @@ def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2))
 
 
-def progress_bar() -> Progress:
+def progress_bar(estimates: bool = True) -> Progress:
     """Drawn on standard error, and only when told to: a drawing thread would disturb what is being timed."""
     errors = Console(stderr=True)
-    return Progress(console=errors, auto_refresh=False, transient=True, disable=not errors.is_terminal)
+    columns = Progress.get_default_columns()[: None if estimates else -1]  # the last is the time left
+    return Progress(*columns, console=errors, auto_refresh=False, transient=True, disable=not errors.is_terminal)

@@ -19,10 +19,8 @@ from lanewise.engine.layers.scaling import longest_context
 from lanewise.engine.loading.assembly import trace
 from lanewise.engine.loading.checkpoint import Checkpoint, gguf_checkpoint
 from lanewise.engine.loading.huggingface import read_folder
-from lanewise.engine.loading.pooling import read_pooling, without_other_heads
 from lanewise.engine.loading.settings import Settings
 from lanewise.engine.loading.storage import Storage
-from lanewise.engine.loading.weights import Weights
 from lanewise.engine.rounding import rounding_to_nearest
 from lanewise.files.choosing import ADAPTER, CONFIG
 from lanewise.files.errors import ModelFileError
@@ -86,10 +84,8 @@ def _from_folder(folder: Path, pretokenizer: str | None) -> tuple[Checkpoint, Co
 
 def _check_that_it_runs(checkpoint: Checkpoint) -> None:
     """Tracing checks each setting and each tensor's shape, and reads no matrix."""
-    pooling = read_pooling(checkpoint.architecture.name, checkpoint.settings, checkpoint.tensors)
-    settings, storage = Settings(checkpoint.settings), Storage(choose_target(None), threads=1, layout=None)
-    weights = Weights(without_other_heads(checkpoint.tensors, pooling, settings), storage)
-    trace(checkpoint, weights, longest_context(settings), pooling, cache=None)
+    storage = Storage(choose_target(None), threads=1, layout=None)
+    trace(checkpoint, storage, longest_context(Settings(checkpoint.settings)))
 
 
 @contextmanager

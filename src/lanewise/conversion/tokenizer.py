@@ -9,7 +9,7 @@ from gguf import GGUFValue
 
 from lanewise.conversion.converted import Converted, typed
 from lanewise.conversion.vocabularies import PROBES, vocabulary_fields
-from lanewise.engine.embedding import _ANSWER, _INSTRUCTION, _QUESTION
+from lanewise.engine.embedding import RERANK_ANSWER, RERANK_INSTRUCTION, RERANK_QUESTION
 from lanewise.engine.loading.checkpoint import Checkpoint
 from lanewise.engine.loading.pooling import PoolingType
 from lanewise.files.choosing import TOKENIZER
@@ -25,7 +25,9 @@ from lanewise.text.vocabulary import end_tokens
 _TEMPLATE = "tokenizer.chat_template"
 _ROLES = {"unknown": "unk_token", "padding": "pad_token", "seperator": "sep_token", "mask": "mask_token"}
 _SPARE_ENDS = "eot", "eom"
-_RERANKING = f"{_QUESTION}<Instruct>: {_INSTRUCTION}\n<Query>: {{query}}\n<Document>: {{document}}{_ANSWER}"
+_RERANKING = (
+    f"{RERANK_QUESTION}<Instruct>: {RERANK_INSTRUCTION}\n<Query>: {{query}}\n<Document>: {{document}}{RERANK_ANSWER}"
+)
 
 
 def tokenizer_metadata(
@@ -108,6 +110,8 @@ def with_choices(converted: Converted, chat_template: str | None, pretokenizer: 
         tokenizer_from_gguf(values, pretokenizer=pretokenizer)  # which refuses one that is unknown, or does not apply
         metadata = metadata | typed({"tokenizer.ggml.pre": pretokenizer})
     if chat_template is not None:
+        tokenizer = tokenizer_from_gguf(values, chat_template=chat_template, pretokenizer=pretokenizer)
+        tokenizer.template_variables()  # which refuses a template that cannot be compiled
         source = Templates(Fields(values).templates(), chat_template).source(None, has_tools=False)
         metadata = {key: value for key, value in metadata.items() if not key.startswith(_TEMPLATE)}
         metadata |= typed({_TEMPLATE: source})

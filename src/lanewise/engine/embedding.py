@@ -19,12 +19,12 @@ from lanewise.text.framing import Pair
 
 _UNDER_WAY = 32  # texts: enough for short ones to fill a pass
 # Qwen3-Reranker's prompt, which it was trained on.
-_QUESTION = (
+RERANK_QUESTION = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
     'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
 )
-_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
-_ANSWER = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+RERANK_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+RERANK_ANSWER = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 
 
 class Embedder:
@@ -113,12 +113,12 @@ class Embedder:
     def _question(self, query: str, document: str) -> Pair:
         """If it is cut, it keeps its ending, after which the model answers."""
         tokenizer = self._prompts.tokenizer
-        ending = tokenizer.encode_parts([(_ANSWER, True)])
+        ending = tokenizer.encode_parts([(RERANK_ANSWER, True)])
         if (room := self._context - len(ending)) < 1:
             raise ContextError(f"the reranker's own prompt does not fit in the context of {self._context:,}")
-        instruction = self._pooling.default_prompt or _INSTRUCTION
+        instruction = self._pooling.default_prompt or RERANK_INSTRUCTION
         asked = f"<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}"
-        start = tokenizer.encode_parts([(_QUESTION, True), (asked, False)], room + 1)
+        start = tokenizer.encode_parts([(RERANK_QUESTION, True), (asked, False)], room + 1)
         tokens = start[:room] + ending
         return Pair(tokens, len(tokens), len(start) > room)
 

@@ -59,6 +59,8 @@ class Stored(NamedTuple):
         shape = (*self.shape[:-2], stop - start, self.shape[-1])
         if isinstance(self.parts, Derived):
             return self.derive(shape, lambda part: part[start:stop])
+        if isinstance(self.parts, np.ndarray):
+            return self._replace(shape=shape, parts=self.parts[:, start:stop])
         return self._replace(shape=shape, parts=[part[start:stop] for part in self.parts])
 
     def halves(self) -> tuple[Stored, Stored]:

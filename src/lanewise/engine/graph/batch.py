@@ -1,10 +1,13 @@
 """The tables that tell one forward pass what to feed. They are laid out for each token: this is a hot path."""
 
+from array import array
 from collections.abc import Sequence
 
 from lanewise.engine.state.sequence import SequenceState
+from lanewise.kernels.attention.heads import PAGE
 from lanewise.kernels.sampling import Draw
 from lanewise.kernels.tokens import Span, Token
+from lanewise.runtime import divide_up
 
 _token = Token.layout("id", "position", "row", "page_table", "last", "type").pack
 _span = Span.layout("first", "count", "settled", "replay", "source", "destination").pack
@@ -51,3 +54,13 @@ class Batch:
         self.outputs += own[outputs]
         self.sequences += 1
         self.longest = max(self.longest, len(ids))
+
+    def lay_out(self) -> tuple[tuple[int, int, int, int], tuple[int, int, int, int]]:
+        """The addresses of its four tables, which last as long as it does, and its `Shape`."""
+        self._tables = array("q", b"".join([*self.tokens, *self.outputs, *self.spans, *self.draws]))
+        tokens = self._tables.buffer_info()[0]
+        outputs = tokens + len(self.tokens) * Token.size
+        spans = outputs + len(self.outputs) * Token.size
+        draws = spans + len(self.spans) * Span.size
+        shape = len(self.tokens), len(self.outputs), self.sequences, divide_up(self.longest, PAGE) * PAGE
+        return (tokens, outputs, spans, draws), shape

@@ -1,6 +1,5 @@
 """A traced model, and the running of its forward pass: one native call, from token ids to sampled tokens."""
 
-from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from lanewise.engine.rounding import rounding_to_nearest
 from lanewise.engine.state.layout import StateLayout
 from lanewise.kernels.attention.heads import PAGE
 from lanewise.kernels.sampling import Drawn
-from lanewise.kernels.tokens import MOST_GUESSES, Span, Token
+from lanewise.kernels.tokens import MOST_GUESSES
 from lanewise.ops.sampling import record_sampling
 from lanewise.runtime import Plan, Workspace, address, aligned_bytes, divide_up, fresh_pages
 
@@ -94,14 +93,9 @@ class Network:
         plan = self.plan(result)
         if plan.workspace_size > self._workspace.size:
             self._workspace = Workspace(fresh_pages, plan.workspace_size)
-        tables = array("q", b"".join([*batch.tokens, *batch.outputs, *batch.spans, *batch.draws]))
-        tokens = tables.buffer_info()[0]
-        outputs = tokens + len(batch.tokens) * Token.size
-        spans = outputs + len(batch.outputs) * Token.size
-        draws = spans + len(batch.spans) * Span.size
-        shape = len(batch.tokens), len(batch.outputs), batch.sequences, divide_up(batch.longest, PAGE) * PAGE
+        tables, shape = batch.lay_out()
         self.check_weights()
-        finished = plan.run_in(self._workspace, self.threads, (tokens, outputs, spans, draws, *self._addresses), shape)
+        finished = plan.run_in(self._workspace, self.threads, (*tables, *self._addresses), shape)
         self.check_weights()
         return finished
 

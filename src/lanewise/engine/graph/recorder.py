@@ -1,6 +1,6 @@
 """Turns a graph into steps. Its counts are symbols, so one plan serves every batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from lanewise.compiler import Kernel, Target
@@ -76,6 +76,13 @@ class Recorder(Recording):
                 node.record(self, out)
             for used in {used for used in node.inputs if last_user[used] is node and used is not given}:
                 self.free(self._places[used])
+
+    def record_only(self, nodes: Sequence[Rows], given: Mapping[Rows, Input]) -> None:
+        """For every token, from inputs that are `given`. The last node's rows are left in RESULT."""
+        self._places |= given
+        for node in nodes:
+            self._places[node] = RESULT if node is nodes[-1] else self.room(TOKENS * (4 * node.size))
+            node.record(self, self._places[node])
 
 
 def in_order(results: Sequence[Rows], given: Rows | None) -> Iterator[Rows]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise.compiler import WORD
+from lanewise.compiler import WORD, Target
 from lanewise.engine.graph.recorder import Recorder
 from lanewise.engine.graph.rows import Fusing, Rows
 from lanewise.engine.layers.linear import linear, with_biases
@@ -17,7 +17,7 @@ from lanewise.kernels.router import Routing, choose_experts
 from lanewise.kernels.rows import gate_rows
 from lanewise.ops.mixture import record_mixture
 from lanewise.ops.stack import Stack
-from lanewise.runtime import Input, Step, address
+from lanewise.runtime import Argument, Count, Input, Step, address
 
 MAX_EXPERTS, _MAX_GROUPS = 4096, 64
 SOFTMAX, SIGMOID = 1, 2  # as expert_gating_func has them
@@ -39,11 +39,14 @@ class Mixture(Fusing):
     def record(self, run: Recorder, out: Input) -> None:
         k, logits = self.used, run[self.router_logits]
         ids, weights = run.room(run.count * (WORD * k)), run.room(run.count * (4 * k))
-        settings = {"biases": address(self.choice_biases), "scale": self.scale, "k": k}
-        call = choose_experts.bind(run.target, self.routing, logits=logits, ids=ids, weights=weights, **settings)
-        run.add(Step(call, run.count, 32 * k * self.routing.experts))
+        run.add(self.choosing(run.target, run.count, logits, ids, weights))
         x, residual = run[self.x], self.residual_in(run)
         record_mixture(run, self.stacks, run.count, k, x, ids, weights, out, residual, self.activation)
+
+    def choosing(self, target: Target, tokens: Count, logits: Argument, ids: Argument, weights: Argument) -> Step:
+        settings = {"biases": address(self.choice_biases), "scale": self.scale, "k": self.used}
+        call = choose_experts.bind(target, self.routing, logits=logits, ids=ids, weights=weights, **settings)
+        return Step(call, tokens, 32 * self.used * self.routing.experts)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -37,6 +37,13 @@ class Choices(NamedTuple):
     cache: str | None = None
 
 
+class Traced(NamedTuple):
+    graph: Graph
+    weights: Weights
+    pooling: Pooling | None
+    context: int
+
+
 class Assembly(NamedTuple):
     scheduler: Scheduler
     tokenizer: Tokenizer | None
@@ -51,16 +58,12 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
     text_choices = {"chat_template": choices.chat_template, "pretokenizer": choices.pretokenizer}
     if not checkpoint.tokenizer and (given := [name for name, value in text_choices.items() if value is not None]):
         raise ValueError(f"{source} has no tokenizer, so it has no use for {given[0]}")
-    settings = Settings(checkpoint.settings)
     try:
-        pooling = read_pooling(checkpoint.architecture.name, checkpoint.settings, checkpoint.tensors)
-        weights = Weights(without_other_heads(checkpoint.tensors, pooling, settings), storage)
-        longest, usual = longest_context(settings), usual_context(settings, weights)
-        context = choices.context or (min(usual, pooling.length) if pooling else usual)
-        graph = trace(checkpoint, weights, context, pooling, choices.cache)
+        graph, weights, pooling, context = trace(checkpoint, storage, choices.context, choices.cache)
         tokenizer = checkpoint.tokenizer(**text_choices) if checkpoint.tokenizer else None
     except ModelFileError as error:
         raise ModelFileError(f"cannot run {source}: {error}") from None
+    longest = longest_context(Settings(checkpoint.settings))
     if choices.context is not None and choices.context > longest:
         raise ValueError(f"context is {choices.context:,}, and {source} was made for at most {longest:,} tokens")
 
@@ -74,8 +77,13 @@ def assemble(source: str, checkpoint: Checkpoint, storage: Storage, choices: Cho
     return Assembly(scheduler, tokenizer, contents, storage.layout, pooling)
 
 
-def trace(checkpoint: Checkpoint, weights: Weights, context: int, pooling: Pooling | None, cache: str | None) -> Graph:
-    model = Scope(Settings(checkpoint.settings), weights, checkpoint.is_gguf, context)
+def trace(checkpoint: Checkpoint, storage: Storage, context: int | None = None, cache: str | None = None) -> Traced:
+    settings = Settings(checkpoint.settings)
+    pooling = read_pooling(checkpoint.architecture.name, checkpoint.settings, checkpoint.tensors)
+    weights = Weights(without_other_heads(checkpoint.tensors, pooling, settings), storage)
+    usual = usual_context(settings, weights)
+    context = context or (min(usual, pooling.length) if pooling else usual)
+    model = Scope(settings, weights, checkpoint.is_gguf, context)
     model.state = StateLayout(model.is_causal, is_int8=cache == "Q8_0")
     output = checkpoint.architecture.forward(model)
     logits = output if model.is_causal and model.settings.choice(HAS_LOGITS, True, False) else None
@@ -83,4 +91,5 @@ def trace(checkpoint: Checkpoint, weights: Weights, context: int, pooling: Pooli
     if pooled and pooled is model.hidden_states[-1] and model.prediction:  # which needs that row of every token
         pooled = multiplied(pooled, 1.0)
     weights.refuse_unused()
-    return Graph(logits, model.hidden_states, model.state, vocabulary_size(model), pooled, model.prediction)
+    graph = Graph(logits, model.hidden_states, model.state, vocabulary_size(model), pooled, model.prediction)
+    return Traced(graph, weights, pooling, context)

@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lanewise.engine.layers.scope import PREDICTION_INPUT, prediction_blocks
 from lanewise.engine.loading.pooling import RANKING_HEAD
 from lanewise.engine.loading.settings import Settings, refuse_other_values
@@ -112,7 +110,6 @@ def split_gate_from_up(name: str, tensor: Stored) -> Iterator[tuple[str, Stored]
     if not re.search(r"\.ffn_gate_up_exps\.weight$", name) or len(tensor.shape) != 3 or tensor.shape[1] % 2:
         yield name, tensor
         return
-    experts, half, cols = tensor.shape[0], tensor.shape[1] // 2, tensor.shape[2]
-    for side, rows in ("gate", slice(half)), ("up", slice(half, None)):
-        parts: Any = np.asarray(tensor.parts)[:, rows]
-        yield name.replace("gate_up", side), tensor._replace(shape=(experts, half, cols), parts=parts)
+    half = tensor.shape[1] // 2
+    yield name.replace("gate_up", "gate"), tensor.rows(0, half)
+    yield name.replace("gate_up", "up"), tensor.rows(half, 2 * half)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from operator import eq
 from pathlib import Path
 from typing import IO
 
+from lanewise.files.locking import lock
 from lanewise.integrations.batch.records import failure_in, opening
 from lanewise.integrations.batch.tags import differences
 
@@ -81,21 +81,8 @@ def check_output(path: Path, prompts: Path) -> None:
 def open_output(path: Path, tags: Iterable[str]) -> Iterator[Output]:
     with path.open("a+b") as file:
         try:
-            _lock(file)
+            lock(file)
         except BlockingIOError, PermissionError:
             raise OSError(f"another run is writing {path}") from None
         yield Output(path, file, tags)
         os.fsync(file.fileno())
-
-
-def _lock(file: IO[bytes]) -> None:
-    """The system lets go when the process ends, however it does, so no lock is ever stale."""
-    if sys.platform == "win32":
-        import msvcrt
-
-        file.seek(0)
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -6,8 +6,8 @@ from math import prod
 from typing import Any
 
 from lanewise.formats import FORMATS
-from lanewise.quantizer.places import Place, Role, find_places, is_quantizable
-from lanewise.quantizer.recipe_table import ALIASES, RECIPES, Recipe
+from lanewise.quantizer.recipes.places import Place, Role, find_places, is_quantizable
+from lanewise.quantizer.recipes.table import ALIASES, RECIPES, Recipe
 
 __all__ = ["Recipe", "find_recipe", "fitting_format", "formats_by_recipe", "is_quantizable", "nearest_file_type"]
 

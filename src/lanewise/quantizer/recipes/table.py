@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lanewise.quantizer.places import Place, Role
+from lanewise.quantizer.recipes.places import Place, Role
 
 type Condition = Callable[[Place], bool]
 

@@ -1,0 +1,1 @@
+"""From one matrix's floats to its bytes."""
