@@ -18,7 +18,7 @@ from lanewise.gates.peers.library import Library
 from lanewise.kernels.quantize import QUANTIZABLE
 
 MATRICES = "blk.2.attn_q.weight", "blk.9.attn_output.weight", "blk.14.ffn_up.weight", "blk.21.ffn_down.weight"
-WEIGHTS = 1 << 17  # of each
+WEIGHTS = 1 << 16  # of each
 
 
 def compare(format, floats, importance, ggml):

@@ -76,9 +76,9 @@ def test_feedback_keeps_the_outputs_on_unseen_inputs_better_than_importance_does
 def test_a_matrix_makes_up_for_the_drift_of_its_inputs(rng):
     weights, original = rng.standard_normal((21, 256), np.float32), correlated(rng, 8000, 256)
     x, wanted = 0.8 * original, original @ weights.T
-    guides = Objective(x), Objective(x, original), Objective(x, output_drift=wanted - x @ weights.T)
-    unaimed, by_inputs, by_outputs = (error(x @ round_to("Q4_K", weights, guide).T, wanted) for guide in guides)
-    assert max(by_inputs, by_outputs) < 0.3 * unaimed
+    guides = Objective(x), Objective(x, original, rows=21), Objective(x, original, rows=1000)
+    unaimed, for_few_rows, for_many = (error(x @ round_to("Q4_K", weights, guide).T, wanted) for guide in guides)
+    assert max(for_few_rows, for_many) < 0.4 * unaimed
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 10])

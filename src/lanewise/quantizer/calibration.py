@@ -23,10 +23,7 @@ _DAMPING_IF_TIED = 0.3  # feedback adds to the plain error, which is what a look
 
 
 class Calibration:
-    """Of one node. The `drifted` stream has come through the quantised layers. It may be the `original` one.
-
-    If it is not, the original one must have the node's own rows too.
-    """
+    """Of one node. The `drifted` stream has come through the quantised layers. It may be the `original` one."""
 
     def __init__(
         self, walk: Walk, original: Stream, drifted: Stream, originals: Matrices, formats: Mapping[str, str]
@@ -43,7 +40,7 @@ class Calibration:
         with np.errstate(all="ignore"):  # the search refuses what is not finite
             match node:
                 case Linear():
-                    self._round(names, 0, self._objective_of_linear(node, names))
+                    self._fit(names, 0, self._drifted.rows[node.x], self._original.rows[node.x])
                 case Mixture():
                     self._round_experts(node, names)
                 case ByHead():
@@ -58,25 +55,19 @@ class Calibration:
                 raw = rounded(self._walk.tensors[name], part, format, guide, self._walk.machine)
                 self._parts.setdefault(name, []).append(raw)
 
-    def _objective(self, x: Floats, original_x: Floats) -> Objective:
-        return Objective(x, original_x if self._aims else None)
-
-    def _objective_of_linear(self, node: Linear, names: list[str]) -> Objective:
-        x = self._drifted.rows[node.x]
+    def _fit(self, names: list[str], part: int, x: Floats, original_x: Floats) -> None:
         if names[0] in self._walk.looked_up:
-            return Objective(x, damping=_DAMPING_IF_TIED)
-        if not (self._aims and node.residual and len(names) == 1 and not node.activation):
-            return self._objective(x, self._original.rows[node.x])
-        # The drift of the residual stream is made up for too.
-        drift = self._original.rows[node] - self._walk.evaluate(node, self._drifted, self._originals)
-        drift /= np.float32(node.residual_scale * node.weights[0].scale * node.weights[0].matrix.scales[0])
-        return Objective(x, output_drift=drift)
+            objective = Objective(x, damping=_DAMPING_IF_TIED)
+        else:
+            rows = sum(self._walk.tensors[name].shape[-2] for name in names)
+            objective = Objective(x, original_x if self._aims else None, rows)
+        self._round(names, part, objective)
 
     def _round_heads(self, node: ByHead, names: list[str]) -> None:
         heads = len(node.stack.scales)
         inputs = (np.hsplit(stream.rows[node.x], heads) for stream in (self._drifted, self._original))
         for head, pair in enumerate(zip(*inputs, strict=True)):
-            self._round(names, head, self._objective(*pair))
+            self._fit(names, head, *pair)
 
     def _round_experts(self, node: Mixture, names: list[str]) -> None:
         """Each sees the tokens that it is chosen for, weighted as the router weighs it."""
@@ -85,12 +76,12 @@ class Calibration:
             tokens, slots = np.nonzero(ids == expert)
             shares = weights[tokens, slots, None]
             x, original_x = (_take(stream.rows[node.x], tokens) for stream in (self._drifted, self._original))
-            self._round(names[:-1], expert, self._objective(x * shares, original_x * shares))
+            self._fit(names[:-1], expert, x * shares, original_x * shares)
             originals = [self._originals[name][expert] for name in names[:-1]]
             hidden = original = self._hidden(node, expert, originals, original_x)
             if self._aims:
                 hidden = self._hidden(node, expert, [self._latest(name, expert) for name in names[:-1]], x)
-            self._round(names[-1:], expert, self._objective(hidden * shares, original * shares))
+            self._fit(names[-1:], expert, hidden * shares, original * shares)
 
     def _route(self, node: Mixture) -> tuple[np.ndarray, Floats]:
         logits, (target, threads) = self._drifted.rows[node.router_logits], self._walk.machine

@@ -150,7 +150,7 @@ class Job:
             Stage.WRITING: 0 if is_written else 5 + 0.7 * (self._texts_needed + HELD_OUT),
             Stage.SURVEYING: 0 if is_chosen else 60 + 40 * calibrates,
             Stage.ROUNDING: 1 if calibrates else 4,
-            Stage.CALIBRATING: 25 * calibrates + 2.3 * self._to_calibrate,
+            Stage.CALIBRATING: 40 * calibrates + 3.5 * self._to_calibrate,
             Stage.JUDGING: 2.5 * HELD_OUT,
         }
 

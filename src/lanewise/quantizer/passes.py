@@ -41,12 +41,10 @@ def write_calibrated(output: Output, walk: Walk, texts: Texts, formats: Mapping[
         is_head, originals = node in walk.head, walk.originals(node)
         # Embeddings that also give the logits wait until then.
         own = {name: formats[name] for name in originals if name in formats and (is_head or name not in of_head)}
-        if not is_head:
-            original.rows[node] = walk.evaluate(node, original, originals)
         if not all(map(output.has, own)):
             output.write_matrices(Calibration(walk, original, drifted, originals, own).run(node))
         if not is_head:
-            walk.release_inputs(node, original)
+            walk.advance(node, original, originals)
             written = {name: walk.machine.matrix(output.read_matrix(name), format) for name, format in own.items()}
             walk.advance(node, drifted, originals | written)
 

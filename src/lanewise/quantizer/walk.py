@@ -121,10 +121,6 @@ class Walk:
 
     def advance(self, node: Rows, stream: Stream, matrices: Matrices) -> None:
         stream.rows[node] = self.evaluate(node, stream, matrices)
-        self.release_inputs(node, stream)
-
-    def release_inputs(self, node: Rows, stream: Stream) -> None:
-        """Those that no later node needs."""
         for needed in self._needs(node):
             if self._last_user[needed] is node:
                 del stream.rows[needed]

@@ -47,7 +47,7 @@ def _for_codebook(codebook: Codebook) -> list[Stretch]:
 
 
 def _for_line(top: int) -> list[Stretch]:
-    spans = np.linspace(top - 0.8, top + 1.2, 10).tolist()
+    spans = np.linspace(top - 0.8, top + 1.2, 10 if top < 16 else 28).tolist()  # a finer grid has more ways to fit
     return [(span, 0.8 * ((index * _GOLDEN + 0.5) % 1 - 0.5)) for index, span in enumerate(spans)]
 
 

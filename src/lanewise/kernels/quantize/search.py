@@ -178,6 +178,10 @@ class Search:
             for run in self._runs(first):
                 for i, number in zip(run, self._caught_up(run, 0, first), strict=True):
                     self.x[i] = number
+        if len(moves) == 1 and not self._feedback:  # there is nothing to compare
+            self._round(first, *self._take(sub_block, wanted, [self._zero] * len(wanted)))
+            self.values = self._tried
+            return
         best = Array.of([self._zero + np.inf, *(self._zero for _ in wanted)])
         for rungs in self._rows(moves):
             error = self._round(first, *self._take(sub_block, wanted, rungs))

@@ -30,7 +30,7 @@ def slabs(tensor: Stored, part: int, format: str, guide: Guide, machine: Machine
             continue
         weights = floats_of(stored[rows], tensor.format, machine)
         try:
-            yield _rounded(weights, rows, format, guide, machine)
+            yield _rounded(weights, format, guide, machine)
         except ValueError:
             what = "a weight, or an input," if isinstance(guide, Objective) else "a weight"
             raise ModelFileError(f"the tensor {tensor.name!r} has {what} that is not finite or is vast") from None
@@ -53,12 +53,12 @@ def bits_of(format: str) -> float:
     return 8 * FORMATS[format].block_bytes / FORMATS[format].block
 
 
-def _rounded(weights: Floats, rows: slice, format: str, guide: Guide, machine: Machine) -> Bytes:
+def _rounded(weights: Floats, format: str, guide: Guide, machine: Machine) -> Bytes:
     if format in PLAIN_FLOATS:
         return _narrowed(weights, format)
     found = QUANTIZABLE[format]
     if isinstance(guide, Objective):
-        return Feedback(weights, guide.pull(weights, rows), guide.factored(found.block), found, machine).run()
+        return Feedback(weights, guide.pull(weights), guide.factored(found.block), found, machine).run()
     return quantized_bytes(weights, found, *machine, guide)
 
 

@@ -1,7 +1,8 @@
 """What a matrix's rounding is to keep: its outputs, on the inputs that it will really get.
 
 It minimises `|Y - X Q.T|^2`, where X has come through the layers that are quantised already, and Y is the original
-model's output. So each matrix also makes up for what it can of the drift so far.
+model's output. So each matrix also makes up for what it can of the drift of its inputs. That of the residual
+stream is left alone: fitting it learns the calibration text, and does more harm than rounding does.
 """
 
 from typing import NamedTuple
@@ -26,17 +27,16 @@ class Factored(NamedTuple):
 
 
 class Objective:
-    def __init__(
-        self, x: Floats, original_x: Floats | None = None, output_drift: Floats | None = None, damping: float = 0.0
-    ) -> None:
-        """To aim at the original's outputs, give its inputs; or how far its outputs are from what `x` gives.
+    def __init__(self, x: Floats, original_x: Floats | None = None, rows: int = 0, damping: float = 0.0) -> None:
+        """To aim at the original's outputs, give its inputs, and how many `rows` will be rounded.
 
         `damping` is the weight of the plain squared error, for a matrix that has another use too.
         """
-        self._x, self._factored = x, dict[int, Factored]()
+        self._x, self._original_x, self._factored = x, original_x, dict[int, Factored]()
         self.importance = _damped(np.einsum("tc,tc->c", x, x), len(x), damping)
-        self._of_outputs: Floats | None = None if output_drift is None else x.T @ output_drift
-        self._of_inputs = None if original_x is None else _with_drift(x, original_x)
+        # Much of what explains the drift of a few tokens is chance.
+        self._trust = np.float32(len(x) / (len(x) + x.shape[1]))
+        self._shared = None if original_x is None or 2 * rows < x.shape[1] else _with_drift(x, original_x)
 
     def factored(self, block: int) -> Factored:
         if block not in self._factored:
@@ -46,11 +46,12 @@ class Objective:
             self._factored[block] = Factored(order, Triangle(hessian, block))
         return self._factored[block]
 
-    def pull(self, weights: Floats, rows: slice) -> Floats | None:
-        """`X.T @ (Y - X @ W.T)`, for these `rows` of W."""
-        if self._of_outputs is not None:
-            return self._of_outputs[:, rows]
-        return None if self._of_inputs is None else self._of_inputs @ weights.T
+    def pull(self, weights: Floats) -> Floats | None:
+        """`X.T @ (Y - X @ W.T)` for some rows of W, as far as it is trusted."""
+        if self._original_x is None:
+            return None
+        columns = weights.T * self._trust
+        return _with_drift(self._x, self._original_x, columns) if self._shared is None else self._shared @ columns
 
 
 def _damped(squares: Floats, tokens: int, damping: float) -> Floats:
@@ -61,11 +62,13 @@ def _damped(squares: Floats, tokens: int, damping: float) -> Floats:
     return sizes * np.float32(growth) + np.float32(usual * (_DAMPING + damping))
 
 
-def _with_drift(x: Floats, original_x: Floats) -> Floats:
-    total = np.zeros((x.shape[1], x.shape[1]), np.float32)
+def _with_drift(x: Floats, original_x: Floats, columns: Floats | None = None) -> Floats:
+    """`x.T @ (original_x - x)`, times any `columns`."""
+    total = np.zeros((x.shape[1], x.shape[1] if columns is None else columns.shape[1]), np.float32)
     for first in range(0, len(x), _TOKENS_AT_ONCE):
         own = slice(first, first + _TOKENS_AT_ONCE)
-        total += x[own].T @ (original_x[own] - x[own])
+        drift = original_x[own] - x[own]
+        total += x[own].T @ (drift if columns is None else drift @ columns)
     return total
 
 
